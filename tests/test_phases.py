@@ -151,6 +151,13 @@ def test_bytes_needed_of_a_terabyte_allocate_nothing():
     assert needed.workspace == pytest.approx(2**40, rel=0.05)
 
 
+@pytest.mark.parametrize("steps", [5, 50])
+@pytest.mark.parametrize(("lengths", "message"), [([2, 5], "never rise"), ([0, 0], "at least one step")])
+def test_bytes_needed_refuse_the_packed_lengths_that_forward_does(steps, lengths, message):
+    with pytest.raises(ValueError, match=message):
+        phases.bytes_needed(GRU, steps, 2, layout="packed", lengths=lengths)
+
+
 def test_bytes_needed_refuse_a_module():
     with pytest.raises(TypeError, match="must be a Description, got GRU"):
         phases.bytes_needed(ostinato.GRU(4, 4), 2, 2)

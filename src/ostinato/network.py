@@ -195,8 +195,10 @@ def builtin_network(
         raise ValueError("reverse cannot be combined with bidirectional")
     if heads < 1 or hidden_size % heads:
         raise ValueError(f"heads must be a positive divisor of hidden_size {hidden_size}, got {heads}")
-    if proj_size and (heads > 1 or recurrent_dropout or zoneout):
-        raise ValueError("proj_size cannot be combined with heads, recurrent_dropout or zoneout")
+    if proj_size % heads:
+        raise ValueError(f"heads must be a divisor of proj_size {proj_size}, got {heads}")
+    if proj_size and (recurrent_dropout or zoneout):
+        raise ValueError("proj_size cannot be combined with recurrent_dropout or zoneout")
     if zoneout:
         definition = with_zoneout(definition, zoneout, training)
     # The cache takes numpy.int64(5) for 5 and 1 for True, so only plain values may be stored.

@@ -17,6 +17,7 @@ OPTIONS = {"layout": "both", "heads": 2, "recurrent_dropout": 0.4, "zoneout": 0.
     [
         CellCase("layer_norm_lstm", dtype=torch.float64, bidirectional=True, batch_first=True, **OPTIONS),
         CellCase("GRU", dtype=torch.float64, reverse=True, initial_states=False, **OPTIONS),
+        CellCase("LSTM", dtype=torch.float64, proj_size=6, heads=2),
     ],
     ids=str,
 )

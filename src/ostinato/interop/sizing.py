@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ostinato.engine.memory import Allocations
 from ostinato.interop import calls
-from ostinato.interop.batches import DataLayout, Lengths, dimensions_of
+from ostinato.interop.batches import DataLayout, Lengths, dimensions_of, sequences_of
 from ostinato.interop.description import Description, require_count, require_description
 from ostinato.nn.checks import checked_lengths
 
@@ -45,12 +45,15 @@ def bytes_needed(
     require_count("batch", batch)
     like = torch.empty(0, dtype=dtype, device=device)
     rows: tuple[int, ...] = (batch, steps) if layout == "batch_major" else (steps, batch)
+    given = lengths
     if lengths is not None:
         lengths = lengths.cpu() if isinstance(lengths, Tensor) else lengths
         lengths = checked_lengths(lengths, steps, (batch,), torch.empty(0, device="cpu"))
     if dimensions_of(layout) == 2:
         lengths = torch.full((batch,), steps, device="cpu") if lengths is None else lengths
         rows = (int(lengths.sum()),)
+        if given is not None:  # refuse what forward would, since the loop's stand-in below is not packed
+            sequences_of(torch.empty(*rows, description.input_size, device="meta"), layout, given)
     if calls.route_for(like).kind == "loop" and steps > LOOP_STEPS:
         # The loop's memory goes with steps * batch, so a shorter and wider batch stands in.
         batch = -(-steps * batch // LOOP_STEPS)

@@ -14,7 +14,9 @@ def explain(module: nn.Module, input: Any, hx: Any = None, **options: Any) -> Ex
     if not isinstance(module, (SequenceModule, CellModule)):
         kind = type(module)
         raise TypeError(f"module must be one of ostinato's, got {kind.__module__}.{kind.__qualname__}")
-    request, route, *_ = module._prepare(
-        input, hx, **{name: value for name, value in options.items() if value is not None}
-    )
+    options = {name: value for name, value in options.items() if value is not None}
+    known = ("lengths", "resets", "return_all_states") if isinstance(module, SequenceModule) else ()
+    if unknown := options.keys() - known:
+        raise TypeError(f"{type(module).__name__}.forward() got an unexpected keyword argument {min(unknown)!r}")
+    request, route, *_ = module._prepare(input, hx, **options)
     return explain_request(request, route)

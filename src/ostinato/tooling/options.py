@@ -10,17 +10,21 @@ from ostinato.cells.regularisers import dropped
 
 
 def with_full_matrices(weights: Sequence[Tensor], names: Iterable[str], heads: int) -> list[Tensor]:
-    """Spread each recurrent matrix, [gates * hidden, hidden / heads], into one that is block-diagonal in every gate."""
+    """Spread each recurrent matrix, [gates * hidden, width / heads], into one that is block-diagonal in every gate."""
+    named = dict(zip(names, weights, strict=True))
     return [
-        _block_diagonal(weight, heads) if heads > 1 and name.rsplit("_l", 1)[0] == "weight_hh" else weight
-        for name, weight in zip(names, weights, strict=True)
+        _block_diagonal(weight, heads, named.get("weight_hr_l0"))
+        if heads > 1 and name.rsplit("_l", 1)[0] == "weight_hh"
+        else weight
+        for name, weight in named.items()
     ]
 
 
-def _block_diagonal(weight: Tensor, heads: int) -> Tensor:
-    size = weight.shape[1]
+def _block_diagonal(weight: Tensor, heads: int, projection: Tensor | None) -> Tensor:
+    columns = weight.shape[1]
+    rows = columns if projection is None else projection.shape[1] // heads
     is_own = torch.eye(heads, dtype=torch.bool, device=weight.device)[:, None, :, None]
-    return torch.where(is_own, weight.reshape(-1, heads, size, 1, size), 0).reshape(-1, heads * size)
+    return torch.where(is_own, weight.reshape(-1, heads, rows, 1, columns), 0).reshape(-1, heads * columns)
 
 
 def with_dropout_states(initial: Sequence[Any], shape: Sequence[int], x: Tensor, probability: float) -> list[Any]:
