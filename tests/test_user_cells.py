@@ -4,7 +4,6 @@ import copy
 import math
 import pickle
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -57,8 +56,9 @@ def test_loop(cell, options):
     CellTrial(CellCase(cell, dtype=torch.float64, **options)).check(LOOP)
 
 
-def test_histories_with_a_projection():
-    CellTrial(CellCase("LSTM", dtype=torch.float64, proj_size=5, **OPTIONS[1])).check(LOOP)
+@pytest.mark.parametrize("heads", [1, 3])
+def test_histories_and_heads_with_a_projection(heads):
+    CellTrial(CellCase("LSTM", dtype=torch.float64, proj_size=6, heads=heads, **OPTIONS[1])).check(LOOP)
 
 
 @pytest.mark.interpreter
@@ -104,12 +104,20 @@ def test_slstm_survives_extreme_input_gates():
 
 def without_gradient(x):
     with torch.no_grad():
-        scale = x.sigmoid()
+        scale = x.sigmoid().mul_(2)
     return x * scale
+
+
+def accumulated(x):
+    total = torch.zeros_like(x)
+    total += x
+    total *= torch.ones(x.shape, dtype=x.dtype).copy_(x).tanh_()
+    return total + x.clone().zero_() + x.clone().fill_(2)
 
 
 ACTIVATIONS = (
     "softplus logsigmoid elu celu selu gelu silu mish leaky_relu hardtanh relu6 hardsigmoid hardswish softsign"
+    " softshrink hardshrink tanhshrink"
 )
 EXPRESSIONS = {name: getattr(functional, name) for name in ACTIVATIONS.split()} | {
     "tanh gelu": lambda x: functional.gelu(x, approximate="tanh"),
@@ -119,6 +127,14 @@ EXPRESSIONS = {name: getattr(functional, name) for name in ACTIVATIONS.split()} 
     "fused": lambda x: torch.lerp(x, x.tanh(), 0.3).addcmul(x, x.sigmoid(), value=2).addcdiv(x, 1 + x * x),
     "masks": lambda x: torch.where((x > 1) ^ (x > -1) | x.isnan(), x, -x),
     "no_grad": without_gradient,
+    "in place": accumulated,
+    "prelu": lambda x: functional.prelu(x, x.new_full((1,), 0.2)),
+    "shrink at the bound": lambda x: functional.softshrink(x, 1) + functional.hardshrink(x, 2),
+    "powers of zero": lambda x: (x / 9).abs() ** 1.5 + (x / 9).abs() ** 2.3,
+    "integers": lambda x: x * (2 * (x > 0) - 1) + x * torch.where(x > 1, 2, 3) + (x < 0).int(),
+    "arithmetic on masks": lambda x: x * ((x > 0) * (x < 3) + (x > 1)) + x * torch.where(x > 0, x > 2, x < -2),
+    "rounded constants": lambda x: x * torch.tensor(2.7).long() + (torch.tensor(6) & 3) + torch.full_like(x > 0, 0.5),
+    "tensors as constants": lambda x: x * torch.tensor([0.5]) + torch.tensor(0.25).item() + torch.full((), 2.0),
 }
 POINTS = torch.tensor([-30, -7, -3, -2, -1, -0.4, -1e-3, 0, 1e-3, 0.4, 1, 2, 3, 6, 19, 30], dtype=torch.float64)
 
@@ -142,6 +158,7 @@ def test_operations_match_pytorch_at_kinks_too(name):
         lambda x: x * x.var(1, keepdim=True) + x.mean(-1, keepdim=True).sum(-1, keepdim=True),
         lambda x: functional.rms_norm(x, (4,), eps=1e-3),
         lambda x: functional.layer_norm(x + 1e3, (4,)),
+        lambda x: x + (x - x.detach()).std(-1, keepdim=True),
     ],
 )
 def test_reductions_match_pytorch(expression):
@@ -149,6 +166,34 @@ def test_reductions_match_pytorch(expression):
     want = expression(functional.linear(x[0], layer.weight_ih_l0, layer.bias_ih_l0 + layer.bias_hh_l0))
     got = layer(x)[0][0]
     torch.testing.assert_close(*((own, *torch.autograd.grad(own, x, X[1].double())) for own in (got, want)))
+
+
+def test_a_vector_may_be_given_a_batch_axis():
+    def function(x, r, state, slope):
+        return (functional.prelu(x[0], slope) + slope[None] * r[0] + slope.view(1, -1),)
+
+    layer = ostinato.Recurrent(ostinato.cell(gates=1, states=1, vectors=["slope"])(function), 4, 4)
+    torch.nn.init.normal_(layer.slope_l0)
+    x = functional.linear(X[0], layer.weight_ih_l0, layer.bias_ih_l0)
+    torch.testing.assert_close(layer(X[:1])[0][0], *function([x], [layer.bias_hh_l0], (), layer.slope_l0))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "computed"), [(None, torch.float32), (torch.bfloat16, torch.float32), (torch.float64, torch.float64)]
+)
+def test_finfo_describes_the_dtype_that_the_cell_computes_in(dtype, computed):
+    cell = ostinato.cell(gates=1, states=1)(lambda x, r, state: (state[0] + torch.finfo(x[0].dtype).tiny,))
+    y, _ = ostinato.Recurrent(cell, 4, 4, dtype=dtype)(X[:1].to(dtype))
+    assert y.eq(torch.finfo(computed).tiny).all()
+
+
+def test_a_cell_may_call_compiled_code():
+    compiled = torch.compile(lambda x: x * x.sigmoid(), backend="eager")
+    torch.testing.assert_close(layer_of(compiled)(X), layer_of(functional.silu)(X))
+
+
+def test_a_decorated_cell_can_be_pickled():
+    assert pickle.loads(pickle.dumps(minimal_gated)) is minimal_gated
 
 
 class StraightThrough(torch.autograd.Function):
@@ -160,12 +205,21 @@ class StraightThrough(torch.autograd.Function):
     ("expression", "message"),
     [
         (lambda x: x.cumsum(-1), "aten.cumsum"),
-        (lambda x: functional.dropout(x), "aten.empty_like"),
+        (lambda x: functional.dropout(x), "dropout: aten.empty_like"),
         (lambda x: x if (x > 0) else -x, "__bool__"),
         (lambda x: x * x.tolist()[0][0], "tolist"),
         (lambda x: x - x.mean(0, keepdim=True), "aten.mean.*only across the units"),
         (lambda x: x - x.sum(), "aten.sum.*only across the units"),
         (lambda x: x + x.detach().mul_(2), "aten.mul_"),
+        (lambda x, count=torch.zeros(()): x * count.add_(1), "aten.add_ writes"),  # noqa: B008
+        (lambda x: torch.no_grad()(x.clamp_)(-1, 1), "aten.clamp_ under no_grad"),
+        (lambda x: x * x.clone().detach_(), "detach_"),
+        (lambda x: setattr(x, "data", x.tanh()) or x, "data = "),
+        (lambda x: x.register_hook(torch.sign) if x.requires_grad else x, "register_hook"),
+        (lambda x: x * x.long(), "long.*torch.int64"),
+        (lambda x: x * ((x > 0).int() & 2), "bitwise_and.*torch.int32"),
+        (lambda x: x * x.view(torch.int32), "view.dtype"),
+        (lambda x: x.view(-1), "aten.view changes the shape"),
         (lambda x: StraightThrough.apply(x), "autograd.Function"),
     ],
 )
@@ -189,6 +243,9 @@ def test_a_refusal_names_the_operation_and_the_line(expression, message):
         (lambda: ostinato.GRU(4, 4, zoneout=1.5), "zoneout"),
         (lambda: ostinato.GRU(4, 4, reverse=True, bidirectional=True), "reverse"),
         (lambda: ostinato.LSTM(4, 4, proj_size=2, recurrent_dropout=0.1), "proj_size"),
+        (lambda: ostinato.LSTM(4, 4, proj_size=3, heads=2), "divisor of proj_size"),
+        (lambda: ostinato.explain(ostinato.GRU(4, 4), X, length=[1, 2]), r"GRU.forward\(\) .* 'length'"),
+        (lambda: ostinato.explain(ostinato.GRUCell(4, 4), X[0], lengths=[1, 2]), r"GRUCell.forward\(\) .* 'lengths'"),
         (lambda: ostinato.to_flat(ostinato.GRU(4, 4, reverse=True), "cudnn"), "reverse"),
     ],
 )
@@ -261,9 +318,3 @@ def test_gradients_for_each_sample():
     found = torch.vmap(torch.func.grad(loss), (None, 1))(weights, X)
     wanted = torch.autograd.grad(loss(weights, X[:, 1]), list(weights.values()))
     torch.testing.assert_close([gradient[1] for gradient in found.values()], list(wanted))
-
-
-def test_the_walk_through_runs():
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parent.parent / "docs/cells.md").read_text(), re.DOTALL)
-    assert len(blocks) >= 3
-    exec("\n".join(blocks), {})

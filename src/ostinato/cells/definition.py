@@ -1,7 +1,10 @@
 """What a cell is."""
 
+import pkgutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, SupportsIndex
 
 from torch import Tensor
 
@@ -44,6 +47,13 @@ class Cell:
 
     def __call__(self, x: Tensors, r: Tensors, state: Tensors, /, **vectors: Tensor) -> Tensors:
         return self.function(x, r, state, **vectors)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        # A decorated function cannot be pickled by its name, which now stands for the cell. So the cell goes by it.
+        module = getattr(self.function, "__module__", "")
+        if getattr(sys.modules.get(module), self.name, None) is self:
+            return pkgutil.resolve_name, (f"{module}:{self.name}",)
+        return object.__reduce_ex__(self, protocol)
 
     @property
     def inputs(self) -> int:

@@ -37,9 +37,11 @@ def _replay_of(text: str) -> object:
     return thaw(text).function
 
 
-def freeze(cell: Cell, width: int) -> str:
-    """Run the function now, at a hidden size. This is where an unsupported cell is refused."""
-    new_state, with_more_rows = (record_step(cell, (rows, width)) for rows in (2, 3))
+def freeze(cell: Cell, width: int, dtype: torch.dtype = torch.float32) -> str:
+    """Run the function now, for a hidden size and a layer's dtype. This is where an unsupported cell is refused."""
+    # The function may ask `finfo` about its arguments, as `rms_norm` does, so they have the dtype that it computes in.
+    computed = torch.promote_types(dtype, torch.float32)
+    new_state, with_more_rows = (record_step(cell, (rows, width), computed) for rows in (2, 3))
     if new_state != with_more_rows:
         raise UnsupportedOperation(f"cell {cell.name!r} depends on the batch size, or changes from call to call")
     program = Program(_parameters(cell.gates, cell.states, len(cell.vectors)), new_state)

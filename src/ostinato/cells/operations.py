@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ostinato.cells.graph import ONE, ZERO, Node, Operand, apply, as_mask, as_node, as_number
+from ostinato.cells.graph import ONE, ZERO, Node, Operand, apply, as_mask, as_node
 
 
 class UnsupportedOperation(ValueError):
@@ -23,13 +23,25 @@ def _clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
 
 def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
     if rounding_mode is not None:
-        raise UnsupportedOperation(f"aten.div with rounding_mode={rounding_mode!r} is not supported")
+        raise UnsupportedOperation(f"rounding_mode={rounding_mode!r} is not supported")
     return a / b
 
 
-def _power(x: Node, exponent: Node) -> Node:
+def _flat_at_zero(function: Callable[[Node], Node], x: Node) -> Node:
+    """`function(x)`, but with a value and a slope of 0 at 0, where the chain rule would make 0 * inf."""
+    is_zero = apply("eq", x, ZERO)
+    return _where(is_zero, ZERO, function(_where(is_zero, ONE, x)))
+
+
+def _pow(x: Node, exponent: Node) -> Node:
     if not exponent.is_constant and not (x.is_constant and x.payload > 0):
-        raise UnsupportedOperation("aten.pow is supported only with a constant exponent or a positive constant base")
+        raise UnsupportedOperation("the exponent must be a constant, or the base a positive constant")
+    if exponent.is_constant and exponent.payload > 1 and exponent.payload % 1:
+        return _flat_at_zero(lambda base: _power(base, exponent), x)
+    return _power(x, exponent)
+
+
+def _power(x: Node, exponent: Node) -> Node:
     if not exponent.is_constant or not float(2 * exponent.payload).is_integer():
         return apply("exp", exponent * apply("log", x))
     value = exponent.payload
@@ -72,6 +84,10 @@ def _gelu(x: Node, approximate: str = "none") -> Node:
     return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1.0)
 
 
+def _leaky_relu(x: Node, slope: Operand = 0.01) -> Node:
+    return _where(apply("lt", ZERO, x), x, x * slope)
+
+
 def _hardtanh(x: Node, low: Operand = -1.0, high: Operand = 1.0) -> Node:
     return apply("where", apply("le", x, low), low, apply("where", apply("le", high, x), high, x))
 
@@ -95,7 +111,7 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "div": _divide,
     "reciprocal": lambda x: ONE / x,
     "rsqrt": lambda x: ONE / apply("sqrt", x),
-    "pow": _power,
+    "pow": _pow,
     "sgn": _sign,
     "sign": _sign,
     "exp2": lambda x: _power(as_node(2), x),
@@ -112,7 +128,10 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "gelu": _gelu,
     "silu": lambda x: x * apply("sigmoid", x),
     "mish": lambda x: x * apply("tanh", _softplus(x)),
-    "leaky_relu": lambda x, slope=0.01: _where(apply("lt", ZERO, x), x, x * slope),
+    "leaky_relu": _leaky_relu,
+    "_prelu_kernel": _leaky_relu,
+    "hardshrink": lambda x, bound=0.5: _where(apply("le", apply("abs", x), bound), ZERO, x),
+    "softshrink": lambda x, bound=0.5: _where(apply("le", apply("abs", x), bound), ZERO, x - _sign(x) * bound),
     "threshold": lambda x, threshold, value: _where(apply("le", x, threshold), value, x),
     "hardtanh": _hardtanh,
     "hardsigmoid": _hardsigmoid,
@@ -130,20 +149,17 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "sigmoid_backward": lambda gradient, y: gradient * ((ONE - y) * y),
     "tanh_backward": lambda gradient, y: gradient * (ONE - y * y),
     "threshold_backward": lambda gradient, x, threshold: _where(apply("le", x, threshold), ZERO, gradient),
-    # Constants and copies
-    "scalar_tensor": lambda value, **options: as_number(value),
-    "zeros_like": lambda x, **options: ZERO,
-    "ones_like": lambda x, **options: ONE,
-    "full_like": lambda x, value, **options: as_number(value),
-    "new_zeros": lambda x, size, **options: ZERO,
-    "new_ones": lambda x, size, **options: ONE,
-    "new_full": lambda x, size, value, **options: as_number(value),
+    # Constants and copies. The recorder checks each result's shape, and converts it to its dtype.
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda *arguments, **options: ZERO),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *arguments, **options: ONE),
+    **dict.fromkeys(
+        ("scalar_tensor", "full", "full_like", "new_full", "fill"), lambda *arguments, **options: arguments[-1]
+    ),
+    **dict.fromkeys(
+        ("lift_fresh", "alias", "clone", "expand", "view", "unsqueeze", "_to_copy"), lambda x, *sizes, **options: x
+    ),
+    "copy": lambda x, source, non_blocking=ZERO: source,
     "detach": lambda x: x if x.is_mask else apply("detach", x),
-    "lift_fresh": lambda x: x,
-    "alias": lambda x: x,
-    "clone": lambda x, **options: x,
-    "expand": lambda x, size, **options: x,
-    "_to_copy": lambda x, dtype=None, **options: as_number(x) if dtype and dtype.is_floating_point else as_mask(x),
 }
 
 
@@ -173,6 +189,6 @@ REDUCTIONS: dict[str, Callable[..., Node]] = {
     "sum": _sum,
     "mean": _mean,
     "var": _variance,
-    "std": lambda *arguments, **options: apply("sqrt", _variance(*arguments, **options)),
+    "std": lambda *arguments, **options: _flat_at_zero(partial(apply, "sqrt"), _variance(*arguments, **options)),
     "native_layer_norm": _layer_norm,
 }

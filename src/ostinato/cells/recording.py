@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,12 +19,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ostinato.cells.definition import Cell, Tensors
-from ostinato.cells.graph import ZERO, Node, Nodes, as_node, inputs
+from ostinato.cells.graph import ZERO, Node, Nodes, as_mask, as_node, as_number, inputs
 from ostinato.cells.operations import OPERATIONS, REDUCTIONS, UnsupportedOperation
+from ostinato.engine.frames import untraced
 
 _READS_VALUES = ("__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy")
+# These change a value or its gradient without an operation that could be recorded.
+_UNSEEN = ("register_hook", "detach_", "requires_grad_", "requires_grad = ...", "data = ...", "grad_fn")
 _CUSTOM_FUNCTION = torch.autograd.Function.apply.__code__
-_RESULT_DTYPES = (torch.bool, torch.float32, torch.float64)
+_FLOATS = (torch.float32, torch.float64)
 
 # Recording saves and restores process-wide flags, so two recordings must not overlap.
 _recording_lock = threading.Lock()
@@ -44,9 +47,9 @@ def record(cell: Cell) -> Recording:
     return _in_fresh_thread(_record, cell)
 
 
-def record_step(cell: Cell, shape: tuple[int, int]) -> Nodes:
+def record_step(cell: Cell, shape: tuple[int, int], dtype: torch.dtype) -> Nodes:
     """The new state alone, from a function that may do anything. Its vectors have one axis, as parameters do."""
-    return _in_fresh_thread(_record_step, cell, shape)
+    return _in_fresh_thread(_record_step, cell, shape, dtype)
 
 
 def _in_fresh_thread(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -56,8 +59,8 @@ def _in_fresh_thread(function: Callable[..., Any], *arguments: Any) -> Any:
         return thread.submit(function, *arguments).result()
 
 
-def _record_step(cell: Cell, shape: tuple[int, int]) -> Nodes:
-    recorder = _Recorder(shape, differentiates=False)
+def _record_step(cell: Cell, shape: tuple[int, int], dtype: torch.dtype) -> Nodes:
+    recorder = _Recorder(shape, dtype, differentiates=False)
     return tuple(map(recorder.node_of, _run_cell(cell, recorder, shape[1:])[1]))
 
 
@@ -67,15 +70,15 @@ def _run_cell(cell: Cell, recorder: "_Recorder", vector_shape: tuple[int, ...]) 
     arguments = [recorder.examples(name, count, recorder.shape) for name, count in counts.items()]
     vectors = recorder.examples("vectors", len(cell.vectors), vector_shape)
     try:
-        with _RefusingValues(), recorder:
+        with _Watching(recorder), recorder:
             result = cell.function(*arguments, **dict(zip(cell.vectors, vectors, strict=True)))
+        if not (isinstance(result, tuple | list) and len(result) == cell.states and all(map(torch.is_tensor, result))):
+            raise ValueError(f"cell {cell.name!r} must return a tuple of {cell.states} tensors, one for each state")
+        nodes = tuple(map(recorder.node_of, result))
     except UnsupportedOperation as error:
         raise UnsupportedOperation(f"in cell {cell.name!r}: {error}{_users_line(error)}") from None
-    if not (isinstance(result, tuple | list) and len(result) == cell.states and all(map(torch.is_tensor, result))):
-        raise ValueError(f"cell {cell.name!r} must return a tuple of {cell.states} tensors, one for each state")
-    for index, tensor in enumerate(result):
-        node = recorder.node_of(tensor)
-        if node.is_constant or node.is_mask or tensor.shape != recorder.shape:
+    for index, (tensor, node) in enumerate(zip(result, nodes, strict=True)):
+        if node.is_constant or not tensor.is_floating_point() or tensor.shape != recorder.shape:
             raise ValueError(
                 f"cell {cell.name!r} must compute state {index} as a float tensor [batch, hidden] from its arguments"
             )
@@ -90,7 +93,7 @@ def _users_line(error: Exception) -> str:
 
 
 def _record(cell: Cell) -> Recording:
-    recorder = _Recorder((2, cell.width), differentiates=True)
+    recorder = _Recorder((2, cell.width), torch.float64, differentiates=True)
     arguments, result = _run_cell(cell, recorder, recorder.shape)
     new_state = tuple(map(recorder.node_of, result))
     gradients = recorder.examples("state_gradients", cell.states, recorder.shape)
@@ -105,37 +108,74 @@ def _record(cell: Cell) -> Recording:
     return Recording(new_state, *(tuple(islice(nodes, len(group))) for group in arguments))
 
 
-def _share_memory(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage() is second.untyped_storage()
+@cache
+def _has_gradient(node: Node) -> bool:
+    if node.is_mask or node.operation == "detach":
+        return False
+    return node.operation == "input" or any(map(_has_gradient, node.operands))
 
 
-class _RefusingValues(TorchFunctionMode):
-    """Python's ways to read a tensor's values, not all of which reach the dispatcher."""
+def _in_dtype_of(result: Tensor, node: Node, name: str, args: tuple[Any, ...]) -> Node:
+    """Nodes are masks or floats. Integers pass as floats where that gives the same value."""
+    if result.dtype in _FLOATS:
+        return as_number(node)
+    if node.is_constant:
+        return as_node(result.flatten()[0].item())
+    if result.dtype == torch.bool:
+        return as_mask(node)
+    rounds = any(torch.is_tensor(each) and each.is_floating_point() for each in args)
+    if result.dtype not in (torch.int32, torch.int64) or rounds or name.startswith("bitwise"):
+        raise UnsupportedOperation(f"aten.{name} with a result of {result.dtype} is not supported")
+    return as_number(node)
 
+
+class _Watching(TorchFunctionMode):
+    """What Python can do to a tensor without reaching the dispatcher."""
+
+    def __init__(self, recorder: "_Recorder") -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    @untraced
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in _READS_VALUES and args[0].dim():
-            raise UnsupportedOperation(f"Tensor.{func.__name__} makes Python depend on the data; use torch.where")
-        return func(*args, **kwargs or {})
+        name = func.__name__
+        if name in ("__get__", "__set__"):
+            name = getattr(func.__self__, "__name__", "") + " = ..." * (name == "__set__")
+        if name in _READS_VALUES and not self.recorder.node_of(args[0]).is_constant:
+            raise UnsupportedOperation(f"Tensor.{name} makes Python depend on the data; use torch.where")
+        if name in _UNSEEN:
+            raise UnsupportedOperation(f"Tensor.{name} is not supported; shape a gradient with detach")
+        if name == "requires_grad" and args[0] in self.recorder.nodes:
+            return _has_gradient(self.recorder.nodes[args[0]])  # as in training
+        try:
+            return func(*args, **kwargs or {})
+        except UnsupportedOperation as error:
+            # The user wrote `dropout`, and has never heard of the `empty_like` that it starts with.
+            if name.strip("_") not in str(error):
+                error.args = (f"{name}: {error}",)
+            raise
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, shape: tuple[int, int], differentiates: bool) -> None:
+    def __init__(self, shape: tuple[int, int], dtype: torch.dtype, differentiates: bool) -> None:
         super().__init__()
         self.shape = shape
+        self.dtype = dtype
         self.differentiates = differentiates
         self.in_backward = False
         # Tensors hash by identity, and being keys keeps them alive.
         self.nodes: dict[Tensor, Node] = {}
+        # Tensors whose memory was written through another tensor, and the operation that did it.
+        self.overwritten: dict[Tensor, str] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        # Skipping would import Dynamo, which never watches the fresh thread anyway.
+        # PyTorch's way to skip would import Dynamo. `untraced` does it instead, for a cell that calls compiled code.
         return False
 
     def examples(self, name: str, count: int, shape: tuple[int, ...]) -> Tensors:
         tensors = tuple(
-            torch.ones(shape, dtype=torch.float64, device="cpu", requires_grad=self.differentiates)
-            for _ in range(count)
+            torch.ones(shape, dtype=self.dtype, device="cpu", requires_grad=self.differentiates) for _ in range(count)
         )
         self.nodes.update(zip(tensors, inputs(name, count), strict=True))
         return tensors
@@ -144,21 +184,24 @@ class _Recorder(TorchDispatchMode):
         """The node for a tensor or a number; any other argument as it is."""
         if not isinstance(value, Tensor):
             return as_node(value) if isinstance(value, int | float) else value
+        if value in self.overwritten:
+            raise UnsupportedOperation(
+                f"{self.overwritten[value]} changed this tensor through one that shares its memory"
+            )
         if value in self.nodes:
             return self.nodes[value]
-        if value.dim() or value.requires_grad:
-            raise UnsupportedOperation("a tensor from outside the cell is supported only as a scalar constant")
+        if value.numel() != 1 or value.requires_grad:
+            raise UnsupportedOperation(
+                "a tensor from outside the cell is supported only as a scalar constant; learn it as one of `vectors`"
+            )
         return as_node(value.item())
 
+    @untraced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__.removesuffix("_"), kwargs or {}
-        if func.namespace != "aten" or not (name in OPERATIONS or name in REDUCTIONS):
-            raise UnsupportedOperation(f"{func.namespace}.{name} is not supported")
-        operation = OPERATIONS.get(name) or partial(REDUCTIONS[name], args[0].shape)
-        try:
-            node = operation(*map(self.node_of, args), **{key: self.node_of(each) for key, each in kwargs.items()})
-        except (UnsupportedOperation, TypeError) as error:
-            raise UnsupportedOperation(f"aten.{name}: {error}") from None
+        if name == "_local_scalar_dense" and self.node_of(args[0]).is_constant:
+            return func(*args)
+        node = self._expression(func, name, args, kwargs)
         if not self.differentiates:
             node = self._as_autograd_sees(node, func, args)
         results = func(*args, **kwargs)
@@ -167,19 +210,37 @@ class _Recorder(TorchDispatchMode):
             # Autograd detaches a result to save it and again to unpack it; neither is meant to stop a gradient.
             while node.operation == "detach":
                 (node,) = node.operands
-        if result.shape not in ((), (1,), self.shape[1:], (self.shape[0], 1), self.shape):
-            raise UnsupportedOperation(f"aten.{name} changes the shape of a tensor, which is not supported")
-        if not node.is_constant and (
-            result.dtype not in _RESULT_DTYPES or node.is_mask != (result.dtype == torch.bool)
+        if result.dim() > 2 or any(
+            size not in (1, full) for size, full in zip(result.shape[::-1], self.shape[::-1], strict=False)
         ):
-            raise UnsupportedOperation(f"aten.{name} with a result of {result.dtype} is not supported")
-        self.nodes[result] = node
+            raise UnsupportedOperation(f"aten.{name} changes the shape of a tensor, which is not supported")
+        self.nodes[result] = _in_dtype_of(result, node, name, args)
         return results
+
+    def _expression(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
+        if func.namespace != "aten" or not (name in OPERATIONS or name in REDUCTIONS):
+            raise UnsupportedOperation(f"{func.namespace}.{name} is not supported")
+        if "out" in kwargs or func is torch.ops.aten.view.dtype:
+            raise UnsupportedOperation(f"{func} is not supported")
+        operation = OPERATIONS.get(name) or partial(REDUCTIONS[name], args[0].shape)
+        try:
+            return operation(*map(self.node_of, args), **{key: self.node_of(each) for key, each in kwargs.items()})
+        except (UnsupportedOperation, TypeError) as error:
+            raise UnsupportedOperation(f"aten.{name}: {error}") from None
 
     def _as_autograd_sees(self, node: Node, func: Any, args: tuple[Any, ...]) -> Node:
         """The derivative will come from the graph alone, so whatever else would shape it goes in or is refused."""
         if any(frame.f_code is _CUSTOM_FUNCTION for frame, _ in traceback.walk_stack(None)):
             raise UnsupportedOperation("torch.autograd.Function is not supported; shape a gradient with detach")
-        if func._schema.is_mutable and sum(map(partial(_share_memory, args[0]), self.nodes)) != 1:
-            raise UnsupportedOperation(f"{func.overloadpacket} writes to memory that another tensor shares")
+        if func._schema.is_mutable:
+            self._note_write(args[0], str(func.overloadpacket))
         return node if torch.is_grad_enabled() else OPERATIONS["detach"](node)
+
+    def _note_write(self, target: Tensor, operation: str) -> None:
+        if target not in self.nodes:
+            raise UnsupportedOperation(f"{operation} writes to a tensor from outside the cell")
+        if not torch.is_grad_enabled() and _has_gradient(self.nodes[target]):
+            raise UnsupportedOperation(f"{operation} under no_grad is not supported; shape a gradient with detach")
+        for other in self.nodes:
+            if other is not target and other.untyped_storage() is target.untyped_storage():
+                self.overwritten[other] = operation

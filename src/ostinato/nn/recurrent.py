@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ostinato.cells import Cell
@@ -43,7 +44,7 @@ class Recurrent(SequenceModule):
         # torch.nn checks the arguments, but knows only its own cells. On the meta device their weights cost nothing.
         layout = (num_layers, bias, batch_first, dropout, bidirectional)
         super().__init__("RNN_TANH", input_size, hidden_size, *layout, device="meta", **options)
-        self.mode, self._state_count = freeze(cell, hidden_size), cell.states
+        self.mode, self._state_count = freeze(cell, hidden_size, dtype or torch.get_default_dtype()), cell.states
         trace(thaw(self.mode))
         self._create_parameters(device, dtype)
 
