@@ -1,4 +1,4 @@
-"""The examples, run as scripts."""
+"""The examples, run as scripts, and the Python in the README and the docs."""
 
 import re
 import runpy
@@ -11,7 +11,13 @@ import torch
 
 import ostinato
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+PAGES = {
+    page.name: "\n".join(blocks)
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
 needs_silero = pytest.mark.skipif(not find_spec("silero_vad"), reason="pip install --no-deps silero-vad")
 
 
@@ -27,6 +33,20 @@ def run_example(monkeypatch, capsys):
         return status, "".join(capsys.readouterr())
 
     return run
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "README.md"])
+def test_the_python_in_the_docs_runs(page):
+    with torch._dynamo.config.patch(allow_rnn=False):  # a page may set it
+        exec(PAGES[page], {})
+
+
+def test_the_python_in_the_readme_runs():
+    """It is written for a GPU, and for a reader who has data and a model."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    names = {"x": torch.randn(5, 2, 80, device=device), "lengths": [3, 5], "model": torch.nn.GRU(4, 4)}
+    exec(PAGES["README.md"].replace(".cuda()", f".to({device!r})"), names)
+    assert isinstance(names["model"], ostinato.GRU)
 
 
 def test_char_lstm_learns_the_same_curve_as_torch(run_example):

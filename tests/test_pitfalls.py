@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import ostinato
 from ostinato.choice import Choice
 from support.cases import Case, Trial, assert_identical, check
+from support.children import run_python
 
 
 @pytest.fixture(
@@ -187,3 +188,18 @@ def test_two_derivatives_match_finite_differences(options):
     with ostinato.algorithm("loop"):
         assert torch.autograd.gradcheck(outputs, tuple(trial.leaves.values()), fast_mode=True)
         assert torch.autograd.gradgradcheck(outputs, tuple(trial.leaves.values()), fast_mode=True)
+
+
+def test_no_gpu_no_compiler_and_a_home_that_cannot_be_written(tmp_path, monkeypatch):
+    (home := tmp_path / "home").touch()  # not even root can write below a plain file
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    for name in ("TRITON_CACHE_DIR", "TRITON_HOME", "XDG_CACHE_HOME", "CC", "CUDA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    child = run_python(
+        "from ostinato.choice import Choice\n"
+        "from support.cases import Case, check\n"
+        "check(Case(layout='both'), Choice())\n"
+    )
+    assert child.returncode == 0, child.stderr
