@@ -1,0 +1,77 @@
+"""Faults that cost a process its CUDA context or its memory. Each function runs in a child."""
+
+import os
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from ostinato.choice import Choice
+from support.cases import Trial, assert_identical
+from support.standard import BY_NAME, LONG_STACK, families_here, standard_case, watching_launches
+
+CONTROL_PASSED = "the sound launch passed"
+
+
+def without_a_block(kernel, grid, arguments):
+    return ((grid[0] - 1, *grid[1:]), arguments) if kernel.is_cooperative else None
+
+
+def with_a_row_that_no_block_sends(kernel, grid, arguments):
+    return grid, tuple(each._replace(tile_rows=9) if hasattr(each, "tile_rows") else each for each in arguments)
+
+
+# For each variant, the one bound that is lowered, so that only its wait can be what traps, and how to break a launch.
+WAITS = {
+    "triton_persistent": ("ostinato.kernels.portable.scan.MAX_POLLS", without_a_block),
+    "hopper_grid_no_clusters": ("ostinato.kernels.hopper.exchange.MAX_POLLS", without_a_block),
+    "hopper_cluster_32_units": ("ostinato.kernels.ptx.MAX_BARRIER_TRIES", with_a_row_that_no_block_sends),
+}
+LOWERED_BOUND = 1 << 15
+
+
+def launch_broken(name):
+    """A sound call and then a broken one, which should end in a CUDA error."""
+    import triton.language as tl
+
+    variant, (bound, breaking) = BY_NAME[name], WAITS[name]
+
+    def accepts(problem, plan):
+        return variant.accepts(problem, plan) and (variant.needs_hopper or plan.blocks > 1)
+
+    trial, choice = Trial(standard_case(variant, "tf32", batch=19, trains=False)), Choice("persistent", False, accepts)
+    with ExitStack() as stack:
+        # The disk cache may not see the bound: it must neither serve this kernel nor keep it.
+        os.environ["TRITON_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(mock.patch(bound, tl.constexpr(LOWERED_BOUND)))
+        trial.check(choice)
+        print(CONTROL_PASSED, flush=True)
+        with watching_launches(breaking):
+            trial.run(choice)
+        torch.cuda.synchronize()
+
+
+def run_out_of_memory():
+    """Under rising limits, so that the error strikes at different allocations."""
+    calls = [(standard_case(variant, "tf32"), variant.choice) for variant in families_here()]
+    for case, choice in [*calls, (LONG_STACK, Choice())]:
+        # An output of 16 MB gets memory of its own, and not room that smaller tensors have left.
+        trial = Trial(replace(case, steps=2**22 // (case.batch * case.hidden_size)))
+        wanted, errors = trial.run(choice), 0
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        torch.cuda.reset_peak_memory_stats()
+        trial.run(choice)
+        needed, total = torch.cuda.max_memory_reserved() - before, torch.cuda.mem_get_info()[1]
+        for share in (0.0, 0.3, 0.6, 0.9):
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction((before + share * needed) / total)
+            try:
+                trial.run(choice)
+            except torch.OutOfMemoryError:
+                errors += 1
+            torch.cuda.set_per_process_memory_fraction(1.0)
+            assert_identical(trial.run(choice), wanted)
+        assert errors, f"{case} never ran out of memory"

@@ -1,0 +1,65 @@
+"""Running calls under NVIDIA's compute-sanitizer."""
+
+import re
+import shutil
+import sys
+from collections import Counter
+
+import pytest
+import torch
+
+from support.cases import Trial
+from support.children import run_python
+from support.standard import BY_NAME, standard_case, watching_launches
+
+FINISHED = "all calls finished"
+PREFIX = "========="
+
+
+def run_calls(names):
+    """One training call in each of two styles. Six steps take each double buffer round three times."""
+    for name in names:
+        for style in ("tf32", "ragged"):
+            Trial(standard_case(BY_NAME[name], style, steps=6)).run(BY_NAME[name].choice)
+            torch.cuda.synchronize()
+        print(f"ran {name}", flush=True)
+    print(FINISHED, flush=True)
+
+
+def read_past_a_bias(names):
+    """Only the scan reads a bias."""
+    variant = BY_NAME[names[0]]
+    trial = Trial(standard_case(variant, "tf32", steps=6))
+    trial.module.bias_hh_l0.untyped_storage().resize_(16)
+    with trial.settings(variant.choice):
+        trial.forward()
+    torch.cuda.synchronize()
+
+
+def sanitize(tool, function, names, timeout=110):
+    """The finished child. The calls run here first, which compiles their kernels and tells their names."""
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not on the PATH")
+    kernels = set()
+    with watching_launches(lambda kernel, *launch: kernels.add(kernel.function.__name__)):
+        run_calls(names)
+    command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"]  # or all tensors lie in a few large allocations
+    command += ["timeout", "--kill-after=5", str(timeout)]  # it also ends the process that the tool has started
+    command += ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--print-limit", "300"]
+    command += ["--report-api-errors", "no", "--show-backtrace", "no"]
+    command += [word for name in sorted(kernels) for word in ("--kernel-name", f"kns={name}")]
+    command += [sys.executable, "-c", f"from support.sanitizing import *; {function.__name__}({names})"]
+    child = run_python(f"import os; os.execvp('env', {command})")
+    if "Device not supported" in child.stdout + child.stderr:
+        pytest.skip("compute-sanitizer says: Device not supported")
+    return child
+
+
+def summary(child, most=12):
+    """The distinct reports with their counts, apart from addresses and threads, and how far the child came."""
+    own = [line.removeprefix(PREFIX).strip() for line in child.stdout.splitlines() if line.startswith(PREFIX)]
+    general = re.sub(r"\+?0x[0-9a-f]+|\(\d+,\d+,\d+\)|\[\d+ hazards\]|is [\d,]+ bytes", "", "\n".join(own))
+    reports = Counter("\n    ".join([*dict.fromkeys(report.splitlines())][:6]) for report in general.split("\n\n"))
+    progress = [line for line in child.stdout.splitlines() if not line.startswith(PREFIX)]
+    lines = [f"{count} x {report}" for report, count in reports.most_common(most)]
+    return "\n".join([*lines, *own[-1:], *progress, f"exit status {child.returncode}", child.stderr[-1000:]])
