@@ -12,6 +12,7 @@ class Choice(NamedTuple):
     name: str = "auto"
     portable: bool = False
     accepts: Callable[[Any, Any], bool] | None = None  # (problem, plan): lets a test or a tuning run force any plan
+    chunks: int = 0  # likewise forces the layers of a stack to overlap, in this many spans
 
 
 class _Setting(threading.local):

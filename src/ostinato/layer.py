@@ -1,9 +1,9 @@
 """What the engine and a scan agree on: one layer's sizes, its tensors, and what forward saves for backward."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from ostinato.cells import Cell
 from ostinato.cells.tracing import trace
 from ostinato.network import Weights
-from ostinato.sequences import Sequences
+from ostinato.sequences import Sequences, Span
 
 Precision = Literal["half", "tf32", "exact"]
 SECTION_ALIGNMENT = 8  # elements; cuBLAS's fast kernels want 16 bytes
@@ -47,6 +47,7 @@ class Layer:
     dtype: torch.dtype
     precision: Precision
     reverse: bool = False
+    stacked: bool = False  # its "directions" are the layers of a stack, which run side by side
 
     @cached_property
     def output_size(self) -> int:
@@ -79,20 +80,30 @@ class Layer:
 
 
 class Sweep(NamedTuple):
-    """The tensors of one pass over one layer. All are contiguous, and an absent one stands for zeros."""
+    """The tensors of one pass over one layer. All are contiguous, and an absent one stands for zeros.
+
+    A stacked layer has a tuple of outputs, records and gradients, with one for each of its layers.
+    """
 
     sequences: Sequences
     weights: Sequence[Weights]  # one for each direction
     first_slot: int  # the layer's first index in the state tensors, which are [layers * directions, batch, width]
     entering: Sequence[Tensor | None]  # read: initial states; in backward, gradients of the final states
     leaving: Sequence[Tensor | None]  # written: final states; in backward, gradients of the initial states
-    output: Tensor | None  # y, written; in backward, its gradient, read
-    record: Tensor | None  # holds the input products on entry to a forward scan that does not make them itself
+    output: Any  # y, written; in backward, its gradient, read
+    record: Any  # holds the input products on entry to a forward scan that does not make them itself
     x: Tensor | None = None  # forward only
     saves: bool = False  # forward only: whether to fill the record
-    gradients: Tensor | None = None  # backward only: written, laid out as the start of the record
+    gradients: Any = None  # backward only: written, laid out as the start of the record
     histories: tuple[Tensor | None, ...] | None = None  # each state after every step, laid out and used as `output` is
     mask: Tensor | None = None  # forward only: [rows, directions, hidden], for a cell with noise
+    # For a stacked layer, the leading layer's steps in each round, counted in the order of the pass. Each other layer
+    # is one span behind the one that feeds it. Asking for the next span queues the work that comes between rounds.
+    rounds: Iterable[Span] | None = None
+
+    @property
+    def spans(self) -> Iterable[Span]:
+        return self.rounds or (Span(0, self.sequences.steps),)
 
 
 class Scan(Protocol):

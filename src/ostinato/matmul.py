@@ -23,21 +23,24 @@ ZERO, ONE = ctypes.pointer(ctypes.c_float(0)), ctypes.pointer(ctypes.c_float(1))
 # cuBLAS is three times slower unless every row is a multiple of 16 bytes. Measured on an H200, in microseconds:
 GAIN_PER_MULTIPLY = {"tf32": 1.2e-8, "half": 0.7e-8, "exact": 0.0}
 COST_PER_COPY, COST_PER_COPIED_BYTE = 15.0, 1e-6
+GAIN_PER_TRANSPOSED_MULTIPLY = 2.5e-9  # its TF32 kernels want both operands contiguous along the contraction
 
 
 @cache
-def _gemm() -> Any:
-    function = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}").cublasGemmEx
+def _gemm(is_batched: bool) -> Any:
+    library = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}")
+    function = library.cublasGemmStridedBatchedEx if is_batched else library.cublasGemmEx
     number, pointer = ctypes.c_int, ctypes.c_void_p
-    matrix: list[Any] = [pointer, number, number]
-    function.argtypes = [pointer, *[number] * 5, pointer, *matrix, *matrix, pointer, *matrix, number, number]
+    matrix: list[Any] = [pointer, number, number, *[ctypes.c_longlong] * is_batched]
+    counts = [number] * (2 + is_batched)
+    function.argtypes = [pointer, *[number] * 5, pointer, *matrix, *matrix, pointer, *matrix, *counts]
     function.errcheck = _raise_on_failure
     return function
 
 
 def _raise_on_failure(status: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
     if status != 0:
-        raise RuntimeError(f"cublasGemmEx returned status {status} for the sizes {arguments[3:6]}")
+        raise RuntimeError(f"cuBLAS returned status {status} for the sizes {arguments[3:6]}")
 
 
 def columns(matrix: Tensor, start: int, width: int, pitch: int) -> Tensor:
@@ -54,10 +57,12 @@ def matmul(
     transpose_right: bool = False,
     accumulate: bool = False,
 ) -> None:
-    """`out = left @ right`, or `+=`, for matrices whose rows are contiguous."""
-    transposes = (transpose_left, transpose_right)
-    gain = out.numel() * left.shape[0 if transpose_left else 1] * GAIN_PER_MULTIPLY[precision]
-    pads = _worthwhile_pads((out, left, right), transposes, gain) if gain > COST_PER_COPY else None
+    """`out = left @ right`, or `+=`, for matrices whose rows are contiguous. `out` and `left` may be batches."""
+    multiplies = out.numel() * left.shape[-2 if transpose_left else -1]
+    if precision == "tf32" and not (transpose_left or transpose_right) and _repays_transposing(right, multiplies):
+        right, transpose_right = right.T.contiguous(), True
+    transposes, gain = (transpose_left, transpose_right), multiplies * GAIN_PER_MULTIPLY[precision]
+    pads = _worthwhile_pads((out, left, right), transposes, gain) if gain > COST_PER_COPY and out.dim() == 2 else None
     if pads is None:
         _multiply(out, left, right, precision, transposes, accumulate)
         return
@@ -69,6 +74,10 @@ def matmul(
     result = out.new_empty(rows + pads[0][3], width + pads[0][1])
     _multiply(result, left, right, precision, transposes, False)
     (out.add_ if accumulate else out.copy_)(result[:rows, :width])
+
+
+def _repays_transposing(matrix: Tensor, multiplies: int) -> bool:
+    return multiplies * GAIN_PER_TRANSPOSED_MULTIPLY > COST_PER_COPY + 4 * matrix.nbytes * COST_PER_COPIED_BYTE
 
 
 def _worthwhile_pads(
@@ -93,19 +102,22 @@ def _multiply(
 ) -> None:
     transpose_left, transpose_right = transposes
     if not (out.is_cuda and out.dtype in DATA_TYPES and torch.version.cuda):
-        left, right = left.T if transpose_left else left, right.T if transpose_right else right
-        torch.addmm(out, left, right, beta=int(accumulate), out=out)
+        left, right = left.mT if transpose_left else left, right.T if transpose_right else right
+        if out.dim() == 2:
+            torch.addmm(out, left, right, beta=int(accumulate), out=out)
+        else:
+            out.baddbmm_(left, right.expand(len(out), -1, -1), beta=int(accumulate))
         return
-    (rows, width), depth, kind = out.shape, left.shape[0 if transpose_left else 1], DATA_TYPES[out.dtype]
+    (*batch, rows, width), depth = out.shape, left.shape[-2 if transpose_left else -1]
+
+    def described(matrix: Tensor) -> tuple[Any, ...]:
+        spacing = [matrix.stride(0) if matrix.dim() == 3 else 0 for _ in batch]
+        return matrix, DATA_TYPES[out.dtype], max(matrix.stride(-2), matrix.shape[-1]), *spacing
+
     # cuBLAS is column-major: it computes the transpose of the result from the operands in the other order.
     arguments = (
         Fresh(torch._C._cuda_getCurrentBlasHandle),
-        *(transpose_right, transpose_left, width, rows, depth, ONE),
-        *(right, kind, max(right.stride(0), right.shape[1])),
-        *(left, kind, max(left.stride(0), left.shape[1])),
-        ONE if accumulate else ZERO,
-        *(out, kind, max(out.stride(0), width)),
-        COMPUTE_TYPES[precision],
-        DEFAULT_ALGORITHM,
+        *(transpose_right, transpose_left, width, rows, depth, ONE, *described(right), *described(left)),
+        *(ONE if accumulate else ZERO, *described(out), *batch, COMPUTE_TYPES[precision], DEFAULT_ALGORITHM),
     )
-    call_with_addresses(_gemm(), arguments)
+    call_with_addresses(_gemm(bool(batch)), arguments)

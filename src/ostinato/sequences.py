@@ -8,6 +8,28 @@ from torch import Tensor
 MAX_ROWS = 2**31 - 2**16  # kernels number rows in 32 bits, and count a little past the last
 
 
+class Span(NamedTuple):
+    """Some consecutive steps."""
+
+    first: int
+    steps: int
+
+
+class Rows(NamedTuple):
+    """Equal runs of rows, evenly spaced."""
+
+    first: int
+    length: int
+    runs: int = 1
+    stride: int = 0
+
+    def of(self, matrix: Tensor) -> Tensor:
+        """A view [length, width], or [runs, length, width] if there are several."""
+        pitch, skipped = matrix.stride(0), int(self.runs == 1)
+        shape, strides = (self.runs, self.length, matrix.shape[1]), (self.stride * pitch, pitch, 1)
+        return matrix.as_strided(shape[skipped:], strides[skipped:], matrix.storage_offset() + self.first * pitch)
+
+
 class Sequences(NamedTuple):
     """The layout of a batch whose data is a contiguous matrix with one row for each (step, sequence).
 
@@ -40,6 +62,16 @@ class Sequences(NamedTuple):
         offsets = torch.nn.functional.pad(batch_sizes.cumsum(0), (1, 0))
         batch, rows = batch or int(offsets[1]), int(offsets[-1])
         return cls(len(batch_sizes), batch, rows, 0, 1, None, None, send_to(offsets, device), caller_rows)
+
+    @property
+    def layout(self) -> str:
+        return "packed" if self.offsets is not None else "dense" if self.lengths is None else "lengths"
+
+    def rows_in(self, span: Span) -> Rows:
+        """Of padded data."""
+        if self.step_stride == self.batch:
+            return Rows(span.first * self.batch, span.steps * self.batch)
+        return Rows(span.first, span.steps, self.batch, self.batch_stride)
 
     def coordinates(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """The step and the sequence of every row."""

@@ -78,7 +78,7 @@ def test_parameters_ties_hooks_mode_and_keys_stay():
     assert list(map(id, model.parameters())) == list(map(id, parameters))
     assert list(model.state_dict()) == list(twin.state_dict())
     for own, optimizer in zip((model, twin), optimizers, strict=True):
-        with torch.backends.cudnn.flags(enabled=False):  # cuDNN has no backward pass in eval mode
+        with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):  # cuDNN has no backward pass in eval mode
             own(x)[0].sum().backward()
         optimizer.step()
     assert_close(model.parameters(), twin.parameters())

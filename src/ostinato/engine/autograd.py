@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ostinato.engine import phases
+from ostinato.engine.call import Call, Saved
 from ostinato.engine.frames import untraced
-from ostinato.engine.phases import Call, Saved
 
 
 def contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:

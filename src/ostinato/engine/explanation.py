@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ostinato.engine import phases
+from ostinato.engine.call import Call
 from ostinato.engine.run import Request, program_of
 from ostinato.engine.selection import Program, Route, stack_for
 from ostinato.plan import Plan
@@ -38,7 +39,7 @@ class Explanation:
 def explain_request(request: Request, route: Route) -> Explanation:
     program = program_of(request, route)
     if route.kind == "kernels" and program.batch:
-        call = phases.Call(stack_for(program), request.sequences, None, request.state_shape, request.returns_output)
+        call = Call(stack_for(program), request.sequences, None, request.state_shape, request.returns_output)
         with torch.cuda.device(request.x.device) if request.x.is_cuda else nullcontext(), torch.no_grad():
             rehearse(call, request)
     return explain_program(program, route, request.x.device)
@@ -56,12 +57,13 @@ def explain_program(program: Program, route: Route, where: torch.device) -> Expl
     if not program.batch:
         return Explanation("loop", "the batch is empty", call)
     stack = stack_for(program)
-    forward = tuple(candidates.plans[0] for candidates in stack.forward)
-    backward = tuple(candidates.plans[0] for candidates in stack.backward) if program.trains else ()
-    return Explanation(forward[0].algorithm, route.reason, call, forward, backward)
+    schedules = {"forward": stack.forward} | ({"backward": stack.backward} if program.trains else {})
+    forward, backward, *_ = [*(own.plans(len(stack.layers)) for own in schedules.values()), ()]
+    overlaps = [f"; {name}, the layers overlap in {own.chunks} chunks" for name, own in schedules.items() if own.chunks]
+    return Explanation(forward[0].algorithm, route.reason + "".join(overlaps), call, forward, backward)
 
 
-def rehearse(call: phases.Call, request: Request) -> None:
+def rehearse(call: Call, request: Request) -> None:
     """Go through the phases on the meta device. That compiles each plan, and drops those that do not fit."""
 
     def blank(tensor: Tensor) -> Tensor:

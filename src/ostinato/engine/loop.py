@@ -114,7 +114,10 @@ class LoopScan:
             recurrent = self._linear(before[0], weights.weight_hh, weights.bias_hh).chunk(cell.gates, 1)
             for slot, product in zip(self.cell.recurrent_slots, recurrent, strict=True):
                 slots[slot : slot + 1] = [slots[slot] + product if slot < cell.gates else product]
-            unprojected, *memory = self.cell.step((*slots, *vectors), before)
+            pre, read = (*slots, *vectors), before
+            if self.differentiable:  # a slope that is not finite in the padding must not reach the weights
+                pre, read = (grid.hold(step, own, tuple(map(Tensor.detach, own))) for own in (pre, read))
+            unprojected, *memory = self.cell.step(pre, read)
             output = unprojected if weights.weight_hr is None else self._linear(unprojected, weights.weight_hr)
             states = grid.hold(step, (output, *memory), states)
             outputs.append(states)

@@ -6,48 +6,20 @@ Every tensor is contiguous and on the current device. Data may have any shape wh
 import operator
 from collections.abc import Callable, Sequence
 from functools import wraps
-from itertools import groupby
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from ostinato.cells.tracing import trace
-from ostinato.engine.dropout import Dropout
+from ostinato.engine import wavefront
+from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.loop import LoopScan
-from ostinato.engine.selection import Stack
-from ostinato.layer import Layer, Scan, Sweep
-from ostinato.matmul import columns, matmul
+from ostinato.engine.products import matrix_gradient, room_for_gradients, write_input_gradient, write_input_products
+from ostinato.layer import Scan, Sweep
 from ostinato.network import Network, Weights
 from ostinato.plan import Device
-from ostinato.sequences import Sequences
 
-OptionalStates = Sequence[Tensor | None]
 Phase = TypeVar("Phase", bound=Callable[..., Any])
-
-
-class Call(NamedTuple):
-    """Everything about a call but its differentiable tensors."""
-
-    stack: Stack
-    sequences: Sequences
-    dropout: Dropout | None
-    state_shape: tuple[int, ...]  # without the width; it has layers * directions * batch elements
-    returns_output: bool = True
-
-
-class Saved(NamedTuple):
-    """What the backward phases need, for each layer."""
-
-    inputs: Sequence[Tensor]
-    records: Sequence[Tensor]
-
-
-class LayerGradients(NamedTuple):
-    """What backward data leaves for backward weights."""
-
-    slots: Tensor  # [rows, directions, pitch]
-    bias_sums: Tensor | None
 
 
 def _taped(phase: Phase) -> Phase:
@@ -57,13 +29,7 @@ def _taped(phase: Phase) -> Phase:
     def run(call: Call, data: Tensor | Saved, *arguments: Any, **keywords: Any) -> Any:
         index = (data.records[0] if isinstance(data, Saved) else data).get_device()  # negative off the GPU
         # A dispatch mode, such as selective checkpointing, expects the same operations on every run.
-        if (
-            index < 0
-            or keywords
-            or call.dropout
-            or not call.stack.program.device
-            or torch._C._len_torch_dispatch_stack()
-        ):
+        if index < 0 or keywords or not call.stack.program.device or torch._C._len_torch_dispatch_stack():
             return phase(call, data, *arguments, **keywords)
         return call.stack.tapes[phase, index].run(phase, call, data, *arguments)
 
@@ -81,12 +47,14 @@ def forward(
 ) -> tuple[Tensor | None, list[Tensor | None], Saved]:
     """The output, the final states or their histories, and what backward needs if the call trains."""
     stack, network, trains = call.stack, call.stack.network, call.stack.program.trains
+    if stack.forward.chunks:
+        return stack.forward.candidates[0].run(wavefront.forward, call, x, initial, weights)
     final: list[Tensor | None] = [
         x.new_empty(*shape) for shape in network.state_result_shapes(x.shape[:-1], call.state_shape)
     ]
     inputs, records = [], []
     y: Tensor | None = None
-    for index, candidates in enumerate(stack.forward):
+    for index, candidates in enumerate(stack.forward.candidates):
         if y is not None:
             x = call.dropout(y, index - 1, stack.program.device) if call.dropout else y
         y, record = candidates.run(
@@ -117,7 +85,7 @@ def _forward_layer(
             (call.sequences.rows, layer.directions, layer.record.pitch if saves else layer.input_pitch)
         )
         if not scan.fuses_input:
-            _write_input_products(layer, weights, x.view(-1, x.shape[-1]), record)
+            write_input_products(layer, weights, x, record)
             if mask is not None:
                 record[..., layer.gate_size :][..., : layer.hidden_size] = mask
     if index and not saves and not scan.fuses_input:
@@ -142,30 +110,6 @@ def _final_or_histories(
     if not network.all_states:
         return states, None
     return (None,) * len(states), tuple(None if history is None else history[index] for history in states)
-
-
-def _write_input_products(layer: Layer, weights: Sequence[Weights], x: Tensor, record: Tensor) -> None:
-    for direction, own in enumerate(weights):
-        products = _section(record, direction, 0, layer.gate_size)
-        if own.weight_ih is None:
-            products.unflatten(1, (layer.cell.gates, -1)).copy_(x[:, None])
-        else:
-            matmul(products, x, own.weight_ih, layer.precision, transpose_right=True)
-
-
-def _write_input_gradient(layer: Layer, weights: Sequence[Weights], slots: Tensor, dx: Tensor) -> None:
-    for direction, own in enumerate(weights):
-        if own.weight_ih is None:
-            # One sum over both directions, so that it is rounded once.
-            torch.sum(slots[..., : layer.gate_size].unflatten(2, (layer.cell.gates, -1)), (1, 2), out=dx)
-            return
-        of_products = _section(slots, direction, 0, layer.gate_size)
-        matmul(dx, of_products, own.weight_ih, layer.precision, accumulate=direction > 0)
-
-
-def _section(record: Tensor, direction: int, start: int, width: int) -> Tensor:
-    _, directions, pitch = record.shape
-    return columns(record, direction * pitch + start, width, directions * pitch)
 
 
 def differentiable_forward(
@@ -198,22 +142,25 @@ def backward_data(
 ) -> tuple[Tensor | None, list[Tensor | None], list[LayerGradients]]:
     """The gradients of x and of the initial states. `consumes_saved` saves memory, but forbids a second call."""
     stack, network = call.stack, call.stack.network
+    if stack.backward.chunks:
+        wishes = wants_dx, wants_initial, consumes_saved
+        return stack.backward.candidates[0].run(wavefront.backward, call, saved, weights, dy, final_gradients, *wishes)
     initial_gradients = _new_states(call, saved.records[0], wants_initial)
     gradients: list[LayerGradients] = []
     for index in reversed(range(network.num_layers)):
         layer, record, layer_weights = stack.layers[index], saved.records[index], network.layer_weights(weights, index)
-        slots = record if consumes_saved else record.new_empty((*record.shape[:2], layer.record.gradient_pitch))
+        slots = room_for_gradients(layer, record, consumes_saved)
         slot = index * network.directions
         final, histories = _final_or_histories(network, final_gradients, index)
         sweep = Sweep(
             call.sequences, layer_weights, slot, final, initial_gradients, dy, record, None, False, slots, histories
         )
-        gradients.insert(0, LayerGradients(slots, stack.backward[index].run(operator.call, sweep)))
+        gradients.insert(0, LayerGradients(slots, stack.backward.candidates[index].run(operator.call, sweep)))
         del sweep
         dy = None
         if index or wants_dx:
             dy = torch.empty_like(saved.inputs[index])
-            _write_input_gradient(layer, layer_weights, slots, dy.view(-1, dy.shape[-1]))
+            write_input_gradient(layer, layer_weights, slots, dy)
             if index and call.dropout:
                 dy = call.dropout(dy, index - 1, stack.program.device)
     return dy, initial_gradients, gradients
@@ -240,31 +187,5 @@ def backward_weights(
                 elif kind in summed:
                     results.append(sums[direction * len(summed) + summed.index(kind)])
                 else:
-                    results.append(_matrix_gradient(layer, kind, direction, x, record, slots))
+                    results.append(matrix_gradient(layer, kind, direction, x, record, slots))
     return results
-
-
-def _matrix_gradient(layer: Layer, kind: str, direction: int, x: Tensor, record: Tensor, slots: Tensor) -> Tensor:
-    layout, hidden = layer.record, layer.hidden_size
-    if kind == "weight_ih":
-        operand, sections = x, [(0, layer.gate_size)]
-    elif kind == "weight_hr":
-        operand, sections = (
-            _section(record, direction, layout.unprojected, hidden),
-            [(layout.projected, layer.proj_size)],
-        )
-    else:
-        operand = _section(record, direction, layout.states[0], layer.output_size)
-        # Gates whose slots are adjacent share a product.
-        runs = [
-            list(run)
-            for _, run in groupby(enumerate(trace(layer.cell).recurrent_slots), lambda pair: pair[1] - pair[0])
-        ]
-        sections = [(run[0][1] * hidden, len(run) * hidden) for run in runs]
-    gradient = x.new_empty((sum(width for _, width in sections), operand.shape[1]))
-    row = 0
-    for start, width in sections:
-        rows = gradient if len(sections) == 1 else gradient[row : row + width]
-        matmul(rows, _section(slots, direction, start, width), operand, layer.precision, transpose_left=True)
-        row += width
-    return gradient

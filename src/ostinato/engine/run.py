@@ -9,9 +9,9 @@ from torch import Tensor
 from ostinato.choice import Choice, current_choice
 from ostinato.engine import phases
 from ostinato.engine.autograd import Recurrence
+from ostinato.engine.call import Call, OptionalStates
 from ostinato.engine.dropout import Dropout
 from ostinato.engine.frames import untraced
-from ostinato.engine.phases import Call, OptionalStates
 from ostinato.engine.selection import Program, Route, precision_of, stack_for
 from ostinato.errors import UnsupportedError
 from ostinato.network import Network
@@ -43,18 +43,18 @@ def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
 
 def program_of(request: Request, route: Route) -> Program:
     network, sequences, x, initial, weights, *_ = request
-    variant = (sequences.lengths is None, sequences.resets is None, sequences.offsets is None, initial[0] is None)
+    variant = (sequences.resets is None, initial[0] is None)
     trains = needs_gradients((*weights, x, *initial))
     precision = precision_of(x.dtype, x.device)
     return Program(
-        network, x.dtype, precision, sequences.steps, sequences.batch, trains, route.device, current_choice(), variant
+        network, x.dtype, precision, *sequences[:2], sequences.layout, trains, route.device, current_choice(), variant
     )
 
 
 def call_of(request: Request, route: Route, choice: Choice, saves: bool, seed: Tensor | None) -> Call:
     """For a call whose algorithm and dropout masks were settled earlier."""
     stack = stack_for(program_of(request, route)._replace(trains=saves, choice=choice))
-    dropout = None if seed is None else Dropout(request.dropout, seed, request.sequences)
+    dropout = None if seed is None else Dropout.over(request.sequences, request.dropout, seed)
     return Call(stack, request.sequences, dropout, request.state_shape, request.returns_output)
 
 
@@ -71,7 +71,7 @@ def run(request: Request, route: Route) -> Sequence[Any]:
             raise UnsupportedError("TorchScript cannot record ostinato's algorithms: call ostinato.restore(model)")
         return run_empty(request)
     stack = stack_for(program_of(request, route))
-    dropout = Dropout(probability, Dropout.draw_seed(where), sequences) if request.needs_seed else None
+    dropout = Dropout.over(sequences, probability, Dropout.draw_seed(where)) if request.needs_seed else None
     call = Call(stack, sequences, dropout, state_shape, returns_output)
     x, weights = x.contiguous(), [weight.contiguous() for weight in weights]
     initial = [None if state is None else state.contiguous() for state in initial]

@@ -4,6 +4,7 @@ import importlib.util
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ from ostinato.network import Network
 from ostinato.plan import Device, Plan, PortablePlan, Problem, ranked_plans
 from ostinato.plan.portable import MAX_DIRECT_STEPS
 from ostinato.plan.problem import next_power_of_two
+from ostinato.plan.wavefront import best_chunks, is_faster_overlapped
 from ostinato.tape import Tapes
 
 Result = TypeVar("Result")
@@ -94,7 +96,7 @@ class Candidates:
             self._take_first(f"its recurrent weights do not fit {where}")
 
     def _is_allowed(self, plan: Plan) -> bool:
-        name, portable, accepts = self.choice
+        name, portable, accepts, _ = self.choice
         if name not in ("auto", plan.algorithm) or (portable and not isinstance(plan, PortablePlan)):
             return False
         return accepts is None or accepts(self.problem, plan)
@@ -132,10 +134,21 @@ class Program(NamedTuple):
     precision: Precision
     steps: int
     batch: int
+    layout: str
     trains: bool  # whether forward saves what backward needs
     device: Device | None  # None runs the loop
     choice: Choice
     variant: Hashable  # whatever else selects a compiled kernel, and so may decide whether a plan fits
+
+
+class Schedule(NamedTuple):
+    """One pass over a stack."""
+
+    candidates: list[Candidates]  # for each layer, or for all together if they overlap
+    chunks: int = 0  # of time, if they overlap
+
+    def plans(self, layers: int) -> tuple[Plan, ...]:
+        return tuple(own.plans[0] for own in self.candidates) * (layers if self.chunks else 1)
 
 
 class Stack:
@@ -150,29 +163,47 @@ class Stack:
             for index in range(network.num_layers)
         ]
         self.tapes: defaultdict[Hashable, Tapes] = defaultdict(Tapes)
-        self.forward = self._candidates(backward=False)
+        self.forward = self._schedule(backward=False)
         if program.trains and program.choice.name != "auto":
             self.backward  # noqa: B018 (a forced algorithm refuses before anything runs)
 
     @cached_property
-    def backward(self) -> list[Candidates]:
-        return self._candidates(backward=True)
+    def backward(self) -> Schedule:
+        return self._schedule(backward=True)
 
-    def _candidates(self, backward: bool) -> list[Candidates]:
-        program, found = self.program, []
+    def _schedule(self, backward: bool) -> Schedule:
+        program, network, device = self.program, self.network, self.program.device
+        problems = [self._problem(layer, backward) for layer in self.layers]
+        separate = Schedule([self._candidates(*pair) for pair in zip(self.layers, problems, strict=True)])
+        is_plain = not (network.bidirectional or network.reverse or network.all_states or network.cell.noise)
+        if device is None or network.num_layers == 1 or program.layout == "packed" or not is_plain:
+            return separate
+        alone = [plan.microseconds for plan in separate.plans(network.num_layers)]
+        # A forced "persistent" promises one launch a layer.
+        chunks = program.choice.chunks or (best_chunks(problems[0], alone) if program.choice.name == "auto" else 0)
+        if chunks < 2:
+            return separate
+        layer = replace(self.layers[0], input_size=0, directions=network.num_layers, stacked=True)
+        # Never the few steps at which a plan reads the initial states in place: a round overwrites them.
+        steps = max(problems[0].steps // chunks, MAX_DIRECT_STEPS + 1)
+        together = self._candidates(layer, self._problem(layer, backward)._replace(steps=steps, is_ragged=False))
+        is_faster = is_faster_overlapped(problems, alone, chunks, together.plans[0].microseconds, device)
+        return Schedule([together], chunks) if is_faster or program.choice.chunks else separate
+
+    def _candidates(self, layer: Layer, problem: Problem) -> Candidates:
+        program = self.program
+        saves, variant = program.trains and not problem.backward, (program.layout, program.variant)
+        return _shared_candidates(variant, layer, problem, program.device, program.choice, saves)
+
+    def _problem(self, layer: Layer, backward: bool) -> Problem:
+        program, cell, traced = self.program, layer.cell, trace(layer.cell)
         # Plans change slowly with the length, so calls of similar lengths share them.
         steps = program.steps if program.steps <= MAX_DIRECT_STEPS else next_power_of_two(program.steps)
-        for layer in self.layers:
-            cell, traced = layer.cell, trace(layer.cell)
-            fusable_size = 0 if cell.noise else layer.input_size  # a mask comes in beside the input products
-            sizes = (cell.gates, cell.states, fusable_size, layer.hidden_size, layer.proj_size)
-            extra = max(0, traced.slots - cell.gates - 1) + len(cell.vectors) + cell.states * self.network.all_states
-            problem = Problem(
-                *sizes, layer.directions, layer.precision, backward, program.batch, steps, extra, traced.reduced_words
-            )
-            saves = program.trains and not backward
-            found.append(_shared_candidates(program.variant, layer, problem, program.device, program.choice, saves))
-        return found
+        fusable_size = 0 if cell.noise else layer.input_size  # a mask comes in beside the input products
+        sizes = (cell.gates, cell.states, fusable_size, layer.hidden_size, layer.proj_size, layer.directions)
+        extra = max(0, traced.slots - cell.gates - 1) + len(cell.vectors) + cell.states * self.network.all_states
+        is_ragged = program.layout != "dense"
+        return Problem(*sizes, layer.precision, backward, program.batch, steps, extra, traced.reduced_words, is_ragged)
 
 
 @lru_cache(maxsize=4096)

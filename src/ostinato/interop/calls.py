@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ostinato.choice import current_choice
 from ostinato.engine import phases
+from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.dropout import Dropout
 from ostinato.engine.explanation import Explanation, explain_program
 from ostinato.engine.run import Request, program_of
@@ -27,8 +28,8 @@ class Reserve:
     unchanged until the last backward call.
     """
 
-    _call: phases.Call
-    _saved: phases.Saved
+    _call: Call
+    _saved: Saved
     _weights: Sequence[Tensor]
     _padding_value: float
 
@@ -38,7 +39,7 @@ class Workspace:
     """What `backward_data` leaves for `backward_weights`."""
 
     _reserve: Reserve
-    _gradients: Sequence[phases.LayerGradients]
+    _gradients: Sequence[LayerGradients]
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +116,8 @@ def forward_for(
         request, chosen = Request(network, sequences, like, initial, (), state_shape), route_for(like)
         program = program_of(request, chosen)._replace(trains=bool(training))
         drops = training and description.dropout > 0 and network.num_layers > 1
-        dropout = Dropout(description.dropout, _seed_tensor(seed, x.device), sequences) if drops else None
-        call = phases.Call(stack_for(program), sequences, dropout, state_shape)
+        dropout = Dropout.over(sequences, description.dropout, _seed_tensor(seed, x.device)) if drops else None
+        call = Call(stack_for(program), sequences, dropout, state_shape)
         listed = [weight.contiguous() for weight in listed]
         y, final, saved = phases.forward(call, x.contiguous(), initial, listed)
         reserve = Reserve(call, saved, listed, padding_value) if training else None
@@ -188,7 +189,7 @@ def _checked_states(
     return [None if state is None else state.contiguous() for state in given.values()][: len(sizes)]
 
 
-def _h_and_c(states: phases.OptionalStates) -> tuple[Tensor, Tensor | None]:
+def _h_and_c(states: OptionalStates) -> tuple[Tensor, Tensor | None]:
     assert states[0] is not None
     return states[0], states[1] if len(states) > 1 else None
 
@@ -199,7 +200,7 @@ def _seed_tensor(seed: int | None, where: torch.device) -> Tensor:
     return torch.full((1,), (seed + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=where)
 
 
-def _padded(data: Tensor | None, call: phases.Call, value: float) -> Tensor:
+def _padded(data: Tensor | None, call: Call, value: float) -> Tensor:
     """The engine leaves zeros in the padding."""
     assert data is not None
     if value != 0 and (active := call.sequences.active_rows(data.device)) is not None:

@@ -7,27 +7,39 @@ import triton.language as tl
 from torch import Tensor
 
 from ostinato import dropout
+from ostinato.kernels.devices import INTERPRETING
 from ostinato.kernels.launch import Constants, Kernel
 from ostinato.kernels.values import Value
 from ostinato.plan import Device
+from ostinato.sequences import Rows
 
 ROWS, UNITS = tl.constexpr(8), tl.constexpr(128)
 
-_mix, _mask_bits = triton.jit(dropout.mix), triton.jit(dropout.mask_bits)
+# The interpreter runs plain functions, and refuses a jit function whose module does not import Triton.
+_mix, _mask_bits = (each if INTERPRETING else triton.jit(each) for each in (dropout.mix, dropout.mask_bits))
 
 
 @triton.jit
 def drop_elements(
-    data: Value, seed: Value, steps: Value, sequences: Value, sizes: Value, rate: Value, CONSTANTS: tl.constexpr
+    data: Value,
+    seed: Value,
+    steps: Value,
+    sequences: Value,
+    rows: Value,
+    sizes: Value,
+    rate: Value,
+    CONSTANTS: tl.constexpr,
 ) -> None:
-    layer, rows, width = sizes
+    layer, width = sizes
     threshold_high, threshold_low, scale = rate
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = (rows.first + index // rows.length * rows.stride + index % rows.length).to(tl.int64)
+    exists = index < rows.runs * rows.length
     unit = tl.program_id(1) * UNITS + tl.arange(0, UNITS)[None, :]
-    step, sequence = tl.load(steps + row, row < rows), tl.load(sequences + row, row < rows)
+    step, sequence = tl.load(steps + row, exists), tl.load(sequences + row, exists)
     bits = _mask_bits(_mix, tl.load(seed), layer, step, sequence, unit)
     keeps = bits >= (threshold_high.to(tl.int64) << 16) + threshold_low
-    address, mask = data + row * width + unit, (row < rows) & (unit < width)
+    address, mask = data + row * width + unit, exists & (unit < width)
     tl.store(address, tl.where(keeps, tl.load(address, mask).to(tl.float32) * scale, 0.0), mask)
 
 
@@ -38,6 +50,7 @@ def _kernel(device: Device) -> Kernel:
 
 def drop_in_place(
     data: Tensor,
+    rows: Rows,
     seed: Tensor,
     layer: int,
     coordinates: tuple[Tensor, Tensor],
@@ -46,8 +59,7 @@ def drop_in_place(
     device: Device,
 ) -> None:
     width = data.shape[-1]
-    rows = data.numel() // width
-    grid = (triton.cdiv(rows, ROWS.value), triton.cdiv(width, UNITS.value), 1)
+    grid = (triton.cdiv(rows.runs * rows.length, ROWS.value), triton.cdiv(width, UNITS.value), 1)
     _kernel(device)(
-        grid, data.device, data, seed, *coordinates, (layer, rows, width), (*divmod(threshold, 1 << 16), scale)
+        grid, data.device, data, seed, *coordinates, rows, (layer, width), (*divmod(threshold, 1 << 16), scale)
     )

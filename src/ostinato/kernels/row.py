@@ -16,17 +16,20 @@ from ostinato.kernels.sweeps.places import (
     load_all,
     nearest_row,
     of_direction,
+    own_span,
     request_place,
     rows_in_steps,
     settle_place,
     zeros_over,
 )
+from ostinato.kernels.sweeps.ragged import clear_skipped_steps, length_of, span_until
 from ostinato.kernels.sweeps.reduction import real_units
 from ostinato.kernels.sweeps.stage import Stage, arguments_of, input_matrices_of, matrices_of, new_bias_sums, stages_of
 from ostinato.kernels.values import Fields, Value, Values, pairwise_sum
 from ostinato.layer import Layer, Sweep
 from ostinato.plan import Device, Problem, RowPlan
 from ostinato.plan.problem import ceil_div
+from ostinato.sequences import Span
 
 UNROLLED = gl.constexpr(4)  # steps whose loads run ahead together; they outlast the latency of L2
 PREFETCHED_STEPS = gl.constexpr(32)  # several times the latency of memory
@@ -95,10 +98,10 @@ def _multiply(weights: Values, LINE: gl.constexpr, WIDTH: gl.constexpr, ROW: gl.
 
 
 @gluon.jit
-def _request(args: Fields, first: Value, sequence: Value, STAGE: gl.constexpr) -> Values:
+def _request(args: Fields, span: Span, first: Value, sequence: Value, STAGE: gl.constexpr) -> Values:
     requests = ()
     for offset in gl.static_range(UNROLLED):
-        requests += (request_place(args, gl.program_id(1), first + offset, sequence, STAGE),)
+        requests += (request_place(args, gl.program_id(1), span, first + offset, sequence, STAGE),)
     return requests
 
 
@@ -131,7 +134,7 @@ def _prefetch(args: Fields, first_row: Value, units: Value, ROW: gl.constexpr) -
 
 
 @gluon.jit
-def row_scan(args: Fields, matrices: Values, input_matrices: Values, ROW: gl.constexpr) -> None:
+def row_scan(args: Fields, matrices: Values, input_matrices: Values, launched: Span, ROW: gl.constexpr) -> None:
     """One warp a block. Backward's idle steps past the end add the initial output's last product."""
     STAGE: gl.constexpr = ROW.stage
     ROWS: gl.constexpr = 32 // ROW.lanes
@@ -142,6 +145,10 @@ def row_scan(args: Fields, matrices: Values, input_matrices: Values, ROW: gl.con
     sequence = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
     units = gl.arange(0, ROW.lanes, gl.SliceLayout(0, LAYOUT))[None, :]
     everywhere = units + 0 * sequence
+    span = own_span(args, direction, launched, STAGE)
+    if (args.lengths is not None or args.offsets is not None) and not STAGE.stacked:
+        longest = ptx.max_in_warp(length_of(args, gl.program_id(0) * ROWS + ptx.thread_index() // ROW.lanes))
+        span = span_until(args, direction, longest, STAGE)
     weights = _load_weights(of_direction(matrices, direction), everywhere, STAGE.shape.depth, STAGE)
     if STAGE.input_size:
         input_weights = _load_weights(of_direction(input_matrices, direction), everywhere, STAGE.input_size, STAGE)
@@ -150,17 +157,17 @@ def row_scan(args: Fields, matrices: Values, input_matrices: Values, ROW: gl.con
     states = enter(args, direction, sequence, units, STAGE)
     _share((zeros_over(everywhere),) * STAGE.published_gates if STAGE.backward else states[:1], 0)
 
-    places = [settle_place(args, direction, request, STAGE) for request in _request(args, 0, sequence, STAGE)]
+    places = [settle_place(args, direction, request, STAGE) for request in _request(args, span, 0, sequence, STAGE)]
     loaded = [_load_step(args, place, units, ROW) for place in places]
-    requests = _request(args, UNROLLED, sequence, STAGE)
-    for first in range(0, args.steps + STAGE.backward * 1, UNROLLED):
+    requests = _request(args, span, UNROLLED, sequence, STAGE)
+    for first in range(0, span.steps + STAGE.backward * 1, UNROLLED):
         current_places, current = places, loaded
         if STAGE.input_size:
             for offset in gl.static_range(UNROLLED):
                 _share(current[offset], STAGE.published_gates + offset * ROW.input_groups)
         places = [settle_place(args, direction, request, STAGE) for request in requests]
         loaded = [_load_step(args, place, units, ROW) for place in places]
-        requests = _request(args, first + 2 * UNROLLED, sequence, STAGE)
+        requests = _request(args, span, first + 2 * UNROLLED, sequence, STAGE)
         _prefetch(args, places[0].row, units, ROW)
         for offset in gl.static_range(UNROLLED):
             ptx.sync_warp()
@@ -177,8 +184,11 @@ def row_scan(args: Fields, matrices: Values, input_matrices: Values, ROW: gl.con
             unit_values = STAGE.sweep.write(args, direction, current_places[offset], units, results, unit_values, STAGE)
 
     leave(args, direction, sequence, units, states, STAGE)
+    clear_skipped_steps(args, direction, span, sequence, units, unit_values, STAGE)
     if args.bias_sums is not None:
-        add_bias_sums(args, direction, sequence, units, unit_values, False, STAGE)
+        add_bias_sums(
+            args, direction, sequence, units, unit_values, launched.first > 0 if STAGE.stacked else False, STAGE
+        )
 
 
 @cache
@@ -198,7 +208,8 @@ class RowScan:
         stage, plan = self.stage, self.plan
         bias_sums = new_bias_sums(self.layer, sweep, plan.warps * 32 // plan.lanes)
         arguments, matrices = arguments_of(stage, sweep, bias_sums), matrices_of(stage, sweep)
-        self.kernel(
-            (plan.warps, stage.directions, 1), matrices[0].device, arguments, matrices, input_matrices_of(stage, sweep)
-        )
+        grid, tensors = (plan.warps, stage.directions, 1), (arguments, matrices, input_matrices_of(stage, sweep))
+        launch = self.kernel.bind(grid, matrices[0].device, tensors, (Span(0, 0),))
+        for span in sweep.spans:
+            launch(span)
         return bias_sums

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ostinato.choice import current_choice
+from ostinato.engine.call import Call
 from ostinato.engine.frames import untraced
-from ostinato.engine.phases import Call
 from ostinato.engine.run import call_of, needs_gradients, run_call
 from ostinato.engine.selection import precision_of
 from ostinato.network import Network

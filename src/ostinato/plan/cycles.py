@@ -59,8 +59,8 @@ def _stage_cycles(problem: Problem, stage: Geometry, tiles: int, tile_rows: int)
     return multiplying + cell + waiting + traffic + 0.18 * inputs, tiles * busiest
 
 
-def step_cycles(problem: Problem, stages: tuple[Geometry, ...], tiles: int, tile_rows: int, rounds: int) -> float:
-    """One step of the whole batch, where the device needs `rounds` turns to run all teams."""
+def step_cycles(problem: Problem, stages: tuple[Geometry, ...], tiles: int, tile_rows: int, waves: int) -> float:
+    """One step of the whole batch, where the device needs `waves` turns to run all teams."""
     passing, busy = zip(*(_stage_cycles(problem, stage, tiles, tile_rows) for stage in stages), strict=True)
     values = (
         2 * problem.gates + problem.states + 1
@@ -68,4 +68,4 @@ def step_cycles(problem: Problem, stages: tuple[Geometry, ...], tiles: int, tile
         else 1 + problem.gates * (not stages[0].input_product)
     )
     moved = problem.batch * problem.directions * problem.hidden_size * problem.element_bytes * values
-    return slowest(rounds * sum(passing), rounds * max(busy), moved / MEMORY_BYTES_PER_CYCLE)
+    return slowest(waves * sum(passing), waves * max(busy), moved / MEMORY_BYTES_PER_CYCLE)

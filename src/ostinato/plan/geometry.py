@@ -206,11 +206,15 @@ class Geometry:
     def tiles_offset(self) -> int:
         return self.feed_offset + 32 + (2 * self.fed_product.operand_bytes if self.fed_product else 0)
 
-    # Each tile of the batch has four barriers and its states. A buffer is doubled where its writer may run ahead.
+    # Each tile of the batch has four barriers, its states and its roster. A buffer is doubled if its writer runs ahead.
+
+    @cached_property
+    def tile_roster_offset(self) -> int:
+        return 32 + self.states * self.lane_units * 4 * GROUP_THREADS
 
     @cached_property
     def tile_operand_offset(self) -> int:
-        return 32 + self.states * self.lane_units * 4 * GROUP_THREADS
+        return self.tile_roster_offset + 4 * TILE_ROWS
 
     @cached_property
     def tile_inbox_offset(self) -> int:

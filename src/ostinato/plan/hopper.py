@@ -1,7 +1,7 @@
 """Plans for the Hopper scan: one block, a cluster or the whole GPU holds the weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import inf, log
 from typing import ClassVar
@@ -18,6 +18,9 @@ MAX_TEAMS = 65535  # the limit of a grid's second axis
 FAVOURITES = 3
 COMPILATION_HANDICAP = 1.25
 
+RAGGED_ALLOWANCE = 1.07  # what a ragged plan may cost if all the sequences turn out to be long
+SORTING_MICROSECONDS = 20.0
+
 
 @dataclass(frozen=True)
 class HopperPlan:
@@ -28,6 +31,7 @@ class HopperPlan:
     tiles: int  # of the batch, which a team takes in turn at every step
     tile_rows: int
     directions_at_once: int
+    waves: int  # turns that the device needs to run all teams
     microseconds: float  # a prediction, for ranking
 
     @property
@@ -48,8 +52,14 @@ class HopperPlan:
 
 
 def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
-    for team, handicap in _handicaps(problem._replace(batch=0, steps=0), device):
-        if plan := _spread(problem, device, team, handicap):
+    for team, handicap in _handicaps(problem._replace(batch=0, steps=0, is_ragged=False), device):
+        plan = _spread(problem, device, team, handicap)
+        if plan and problem.is_ragged and plan.waves == 1 and plan.tiles > 1:
+            # One wave lasts as long as its longest sequence. In two, short teams follow long ones.
+            halved = _spread(problem, device, team, handicap, extra_waves=1)
+            if halved and halved.microseconds < RAGGED_ALLOWANCE * plan.microseconds:
+                plan = replace(halved, microseconds=plan.microseconds)
+        if plan:
             yield plan
 
 
@@ -72,24 +82,25 @@ def _handicaps(layer: Problem, device: Device) -> list[tuple[Team, float]]:
     return [(team, 1.0 if index in favourites else COMPILATION_HANDICAP) for index, team in enumerate(teams)]
 
 
-def _spread(problem: Problem, device: Device, team: Team, handicap: float) -> HopperPlan | None:
+def _spread(problem: Problem, device: Device, team: Team, handicap: float, extra_waves: int = 0) -> HopperPlan | None:
     """Share the batch among as many copies of a team as the device holds."""
     resident = device.resident_clusters[team.cluster - 1] * team.cluster // team.blocks
     if not resident:
         return None
     directions_at_once = problem.directions if resident >= problem.directions or not team.is_global else 1
     capacity = max(1, resident // directions_at_once)
-    waves = ceil_div(problem.batch, capacity * team.max_tiles * TILE_ROWS)
-    rows = ceil_div(problem.batch, capacity * waves)
+    fewest_waves = ceil_div(problem.batch, capacity * team.max_tiles * TILE_ROWS)
+    rows = ceil_div(problem.batch, capacity * (fewest_waves + extra_waves))
     tiles = ceil_div(rows, TILE_ROWS)
     tile_rows = TILE_ROWS if team.is_global else ceil_div(rows, tiles)
     teams = ceil_div(problem.batch, tiles * tile_rows)
-    if teams > MAX_TEAMS or (team.is_global and waves > 1):  # blocks that poll each other must all be resident
+    if teams > MAX_TEAMS or (team.is_global and teams > capacity):  # blocks that poll each other must all be resident
         return None
 
-    rounds = ceil_div(teams * problem.directions, resident)
-    step = step_cycles(problem, team.stages, tiles, tile_rows, rounds) / CYCLES_PER_MICROSECOND
-    loading = rounds * (1.0 + 0.08 * max(stage.product.fragments for stage in team.stages))
+    waves = ceil_div(teams * problem.directions, resident)
+    step = step_cycles(problem, team.stages, tiles, tile_rows, waves) / CYCLES_PER_MICROSECOND
+    loading = waves * (1.0 + 0.08 * max(stage.product.fragments for stage in team.stages))
+    loading += SORTING_MICROSECONDS if problem.is_ragged and waves > 1 else 0.0
     packing = (
         problem.directions * problem.gates * problem.hidden_size * (problem.proj_size or problem.hidden_size) / 4e5
     )
@@ -97,4 +108,4 @@ def _spread(problem: Problem, device: Device, team: Team, handicap: float) -> Ho
     inputs = 0.0 if fuses_input else input_product_microseconds(problem, device)
     scan = loading + (problem.steps + problem.backward) * step
     microseconds = with_host(problem, launches * LAUNCH_MICROSECONDS + packing + inputs + scan, launches, fuses_input)
-    return HopperPlan(team, teams, tiles, tile_rows, directions_at_once, handicap * microseconds)
+    return HopperPlan(team, teams, tiles, tile_rows, directions_at_once, waves, handicap * microseconds)

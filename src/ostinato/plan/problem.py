@@ -53,6 +53,7 @@ class Problem(NamedTuple):
     steps: int
     extra_values: int = 0  # that a unit holds, beyond what the gates and states of a built-in cell imply
     reduced_words: int = 0  # in the cell's largest round of reductions across the units
+    is_ragged: bool = False  # whether some sequences may end early
 
     @property
     def element_bytes(self) -> int:

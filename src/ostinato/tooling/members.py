@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ostinato.cells.tracing import trace
-from ostinato.engine.phases import Call, LayerGradients, Saved
+from ostinato.engine.call import Call, LayerGradients, Saved
 
 
 def fold(tensor: Tensor | None, dim: int | None, axis: int, members: int) -> Tensor | None:

@@ -13,6 +13,7 @@ from ostinato.cells.tracing import trace
 from ostinato.choice import Choice
 from ostinato.engine import phases
 from ostinato.engine.autograd import contiguous
+from ostinato.engine.call import Call, Saved
 from ostinato.engine.run import Request, call_of
 from ostinato.engine.selection import route
 from ostinato.interop.calls import running_on
@@ -36,7 +37,7 @@ def _request(arguments: Sequence[Any], is_symbolic: bool) -> Request:
     return request._replace(x=x.contiguous(), initial=initial, weights=weights)
 
 
-def _call(request: Request, arguments: Sequence[Any], saves: bool) -> phases.Call:
+def _call(request: Request, arguments: Sequence[Any], saves: bool) -> Call:
     seed, _, _, _, algorithm, portable = arguments[5:]
     chosen = route(algorithm, request.x.device, request.x.dtype, "form that a compiler need not unroll")
     return call_of(request, chosen, Choice(algorithm, portable), saves, seed)
@@ -104,7 +105,7 @@ def recurrence_backward(given: Any, saved: list[Tensor], wanted: list[bool], *ar
         return [blank.zero_() for blank in _blank_gradients(given, saved, wanted, *arguments)]
     layers, states = request.network.num_layers, request.network.cell.states
     saved = [tensor.contiguous() for tensor in saved]
-    kept = phases.Saved([request.x, *saved[: layers - 1]], saved[layers - 1 :])
+    kept = Saved([request.x, *saved[: layers - 1]], saved[layers - 1 :])
     with running_on(request.x):
         call = _call(request, arguments, True)
         dy, *final = contiguous(given)

@@ -18,6 +18,7 @@ from torch.autograd import forward_ad
 from ostinato.choice import Choice, current_choice
 from ostinato.engine import phases
 from ostinato.engine.autograd import contiguous
+from ostinato.engine.call import Call, Saved
 from ostinato.engine.dropout import Dropout
 from ostinato.engine.frames import untraced
 from ostinato.engine.run import Request, call_of, run_empty
@@ -62,7 +63,7 @@ class Setup:
     def gradient_axes(self) -> Axes:
         return self.data_axes + [0] * len(self.network.weight_keys)
 
-    def bind(self, tensors: Sequence[Any]) -> tuple[phases.Call, Any, Sequence[Any], Sequence[Any]]:
+    def bind(self, tensors: Sequence[Any]) -> tuple[Call, Any, Sequence[Any], Sequence[Any]]:
         """The call, x, the initial states and the weights."""
         offsets, seed, lengths, resets, caller_rows, x, *rest = tensors[: len(self.input_axes)]
         network, states = self.network, self.network.cell.states
@@ -181,7 +182,7 @@ class Gradients(torch.autograd.Function):
         (dy, *final), wanted = tensors[count : count + data], setup.wanted
         with running_on(tensors[FIXED]):
             call, x, _, weights = setup.bind(tensors)
-            saved = phases.Saved([x, *tensors[count + data : -layers]], tensors[-layers:])
+            saved = Saved([x, *tensors[count + data : -layers]], tensors[-layers:])
             dx, initial, slots = phases.backward_data(call, saved, weights, dy, final, wanted[0], wanted[1:data])
             if setup.members > 1:
                 return dx, *initial, *weight_gradients(call, saved, slots, wanted[data:], setup.members)

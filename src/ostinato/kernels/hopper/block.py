@@ -6,9 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
-from ostinato.kernels.hopper.lanes import tile_indices
 from ostinato.kernels.launch import block_barrier
-from ostinato.kernels.values import Fields, Value, Values
+from ostinato.kernels.values import Value, Values
+from ostinato.sequences import Span
 
 
 class Block(NamedTuple):
@@ -18,6 +18,8 @@ class Block(NamedTuple):
     tiles: Value
     tile_rows: Value
     rows_ahead: Value  # from a row to the one worth prefetching
+    first_step: Value
+    steps: Value
 
 
 class Item(NamedTuple):
@@ -40,15 +42,13 @@ def after(item: Item, block: Block, first_tile: Value, STRIDE: gl.constexpr) -> 
 
 
 @gluon.jit
-def sequences_of(args: Fields, block: Block, tile: Value, PER_LANE: gl.constexpr) -> Value:
-    """A tile's sequences; idle rows get one past the batch."""
-    rows, _ = tile_indices(PER_LANE)
-    return gl.where(rows < block.tile_rows, (block.team * block.tiles + tile) * block.tile_rows + rows, args.batch)
+def tile_memory(tile: Value, GEOMETRY: gl.constexpr) -> Value:
+    return ptx.shared_base() + GEOMETRY.tiles_offset + tile * GEOMETRY.tile_bytes
 
 
 @gluon.jit
-def tile_memory(tile: Value, GEOMETRY: gl.constexpr) -> Value:
-    return ptx.shared_base() + GEOMETRY.tiles_offset + tile * GEOMETRY.tile_bytes
+def span_of(block: Block) -> Span:
+    return Span(block.first_step, block.steps)
 
 
 @gluon.jit
@@ -102,22 +102,22 @@ def await_mail(buffer: Buffer, count: Value, is_announcer: Value) -> None:
 
 
 @gluon.jit
-def set_up(block: Block, GEOMETRY: gl.constexpr) -> None:
+def set_up(tiles: Value, tile_rows: Value, GEOMETRY: gl.constexpr) -> None:
     """Zero the buffers, whose padding is multiplied but never written, and start the barriers."""
     thread, feed = ptx.thread_index(), ptx.shared_base() + GEOMETRY.feed_offset
-    zero, end = thread * 0, tile_memory(block.tiles, GEOMETRY)
+    zero, end = thread * 0, tile_memory(tiles, GEOMETRY)
     for start in range(feed, end, 8192):
         ptx.store_shared(start + thread * 16, (zero, zero, zero, zero), start + thread * 16 < end)
     block_barrier()
     # Warps arrive: 8 for products, 4 feeders, and those of the cell that have a row. Mail has its one announcer.
     tile, barrier = thread // 4, thread % 4
-    publishers = 1 if GEOMETRY.gather == "cluster" else (block.tile_rows + 1) // 2
+    publishers = 1 if GEOMETRY.gather == "cluster" else (tile_rows + 1) // 2
     arrivals = gl.where(barrier < 2, publishers, 1 if GEOMETRY.product.reducers > 1 else 8)
-    ptx.init_barrier(tile_memory(tile, GEOMETRY) + barrier * 8, arrivals, tile < block.tiles)
+    ptx.init_barrier(tile_memory(tile, GEOMETRY) + barrier * 8, arrivals, tile < tiles)
     ptx.init_barrier(feed + barrier * 8, gl.where(barrier < 2, 4, 8), tile == 0)
     if GEOMETRY.partials_bytes:
         partials = tile_memory(tile, GEOMETRY) + GEOMETRY.tile_partials_offset
-        ptx.init_barrier(partials + barrier * 8, zero + 1, (tile < block.tiles) & (barrier < 2))
+        ptx.init_barrier(partials + barrier * 8, zero + 1, (tile < tiles) & (barrier < 2))
     if GEOMETRY.cluster > 1:
         ptx.cluster_barrier()
     else:

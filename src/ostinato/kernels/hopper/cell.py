@@ -14,7 +14,7 @@ from ostinato.kernels.hopper.block import (
     input_inbox_of,
     operand_of,
     posted_operand,
-    sequences_of,
+    span_of,
     tile_memory,
 )
 from ostinato.kernels.hopper.exchange import post, send_to_cluster
@@ -22,6 +22,7 @@ from ostinato.kernels.hopper.lanes import load_tensor, own_row, tile_indices, to
 from ostinato.kernels.hopper.lookahead import hold, release
 from ostinato.kernels.hopper.operand import encode, store_locally
 from ostinato.kernels.hopper.product import read_inbox
+from ostinato.kernels.hopper.roster import sequences_of
 from ostinato.kernels.hopper.scaling import TAGGABLE_TOP, WIDE_TOP
 from ostinato.kernels.sweeps.backward import add_bias_sums
 from ostinato.kernels.sweeps.places import (
@@ -34,14 +35,13 @@ from ostinato.kernels.sweeps.places import (
     settle_place,
     zeros_over,
 )
+from ostinato.kernels.sweeps.ragged import clear_skipped_steps
 from ostinato.kernels.sweeps.reduction import real_units
 from ostinato.kernels.values import Fields, Value, Values
 
 
 @gluon.jit
-def _publish(
-    args: Fields, link: Fields, block: Block, item: Item, gates: Values, units: Value, PART: gl.constexpr
-) -> None:
+def _publish(link: Fields, block: Block, item: Item, gates: Values, units: Value, PART: gl.constexpr) -> None:
     """Hand on this block's part of the operand that `item` multiplies."""
     GEOMETRY: gl.constexpr = PART.geometry
     PRODUCT: gl.constexpr = PART.reader.product
@@ -55,7 +55,7 @@ def _publish(
         post(chunks, encoded, item.step, PRODUCT)
     elif GEOMETRY.gather == "cluster":
         # Nobody waits for the last output, and mail must not reach a block that has ended.
-        is_awaited = (own_row() < block.tile_rows) & (item.step < args.steps)
+        is_awaited = (own_row() < block.tile_rows) & (item.step < block.steps)
         send_to_cluster(operand.address, operand.barrier, encoded, is_awaited, PART.format, GEOMETRY)
     else:
         store_locally(operand.address, encoded, PART.format, PRODUCT)
@@ -115,8 +115,8 @@ def _unpark(tile: Value, GEOMETRY: gl.constexpr) -> Values:
 
 @gluon.jit
 def _request(args: Fields, block: Block, item: Item, PART: gl.constexpr) -> Values:
-    sequence = sequences_of(args, block, item.tile, PART.geometry.lane_units)
-    return request_place(args, block.direction, item.step, sequence, PART.stage)
+    sequence = sequences_of(args, block, item.tile, PART.geometry.lane_units, PART)
+    return request_place(args, block.direction, span_of(block), item.step, sequence, PART.stage)
 
 
 @gluon.jit
@@ -147,14 +147,14 @@ def _scan_tiles(
     request = _request(args, block, ahead, PART)
 
     for tile in range(group, block.tiles, GROUPS):
-        sequence = sequences_of(args, block, tile, PER_LANE)
+        sequence = sequences_of(args, block, tile, PER_LANE, PART)
         states = enter(args, direction, sequence, units, STAGE)
         _park(tile, states, GEOMETRY)
         if STAGE.closes:
             operand = (zeros_over(sequence + units),) * STAGE.published_gates if STAGE.backward else states[:1]
-            _publish(args, link, block, Item(zero, tile), operand, units, PART)
+            _publish(link, block, Item(zero, tile), operand, units, PART)
 
-    while item.step < args.steps:
+    while item.step < block.steps:
         states = _unpark(item.tile, GEOMETRY)
         across = _across(block, item, units, PART)
         if not STAGE.input_size:
@@ -169,7 +169,7 @@ def _scan_tiles(
             inputs = read_inbox(input_inbox_of(item, GEOMETRY), PER_LANE, GEOMETRY.input_product)
             prepared = STAGE.sweep.prepare(inputs, unit_values, across, STAGE)
         states, operand, results = STAGE.sweep.advance(args, prepared, products, states, place, across, STAGE)
-        _publish(args, link, block, Item(item.step + STAGE.closes * 1, item.tile), operand, units, PART)
+        _publish(link, block, Item(item.step + STAGE.closes * 1, item.tile), operand, units, PART)
         _park(item.tile, states, GEOMETRY)
         unit_values = STAGE.sweep.write(args, direction, place, units, results, unit_values, STAGE)
         item, place = following, next_place
@@ -177,13 +177,15 @@ def _scan_tiles(
     for tile in range(group, block.tiles, GROUPS):
         states = _unpark(tile, GEOMETRY)
         if PART.trailing_products:
-            states = (states[0] + _await_products(block, Item(args.steps, tile), GEOMETRY)[0],) + states[1:]
-        leave(args, direction, sequences_of(args, block, tile, PER_LANE), units, states, STAGE)
+            states = (states[0] + _await_products(block, Item(block.steps, tile), GEOMETRY)[0],) + states[1:]
+        sequence = sequences_of(args, block, tile, PER_LANE, PART)
+        leave(args, direction, sequence, units, states, STAGE)
+        clear_skipped_steps(args, direction, span_of(block), sequence, units, unit_values, STAGE)
     return unit_values
 
 
 @gluon.jit
-def run_cell(args: Fields, link: Fields, block: Block, group: Value, PART: gl.constexpr) -> None:
+def run_cell(args: Fields, link: Fields, block: Block, group: Value, continues: Value, PART: gl.constexpr) -> None:
     STAGE: gl.constexpr = PART.stage
     GEOMETRY: gl.constexpr = PART.geometry
     rows, columns = tile_indices(GEOMETRY.lane_units)
@@ -198,4 +200,4 @@ def run_cell(args: Fields, link: Fields, block: Block, group: Value, PART: gl.co
         unit_values = _scan_tiles(args, link, block, group, units, unit_values, PART)
     if args.bias_sums is not None:
         part = (block.team * GEOMETRY.cell_groups + group) * 8 + rows
-        add_bias_sums(args, block.direction, part, units, unit_values, False, STAGE)
+        add_bias_sums(args, block.direction, part, units, unit_values, continues if STAGE.stacked else False, STAGE)

@@ -4,11 +4,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
-from ostinato.kernels.hopper.block import Block, Item, after, fed_operand_of, posted_operand, sequences_of
+from ostinato.kernels.hopper.block import Block, Item, after, fed_operand_of, posted_operand, span_of
 from ostinato.kernels.hopper.exchange import poll, polled_words, store_untagged
 from ostinato.kernels.hopper.lanes import tile_indices
 from ostinato.kernels.hopper.lookahead import hold, release
 from ostinato.kernels.hopper.operand import encode, store_locally
+from ostinato.kernels.hopper.roster import sequences_of
 from ostinato.kernels.hopper.scaling import WIDE_TOP
 from ostinato.kernels.sweeps.places import nearest_row, request_place, settle_place
 from ostinato.kernels.values import Fields, Value, Values
@@ -36,8 +37,9 @@ def _load_input(args: Fields, block: Block, item: Item, PART: gl.constexpr) -> V
     STAGE: gl.constexpr = PART.stage
     PRODUCT: gl.constexpr = PART.geometry.input_product
     PER_LANE: gl.constexpr = PRODUCT.chunk_width // 16
-    sequence = sequences_of(args, block, item.tile, PER_LANE)
-    place = settle_place(args, block.direction, request_place(args, block.direction, item.step, sequence, STAGE), STAGE)
+    sequence = sequences_of(args, block, item.tile, PER_LANE, PART)
+    request = request_place(args, block.direction, span_of(block), item.step, sequence, STAGE)
+    place = settle_place(args, block.direction, request, STAGE)
     row = args.x + place.row.to(gl.int64) * STAGE.input_size
     later_row = args.x + nearest_row(args, place.row + block.rows_ahead).to(gl.int64) * STAGE.input_size
     chunks = ()
@@ -54,7 +56,7 @@ def feed_inputs(args: Fields, block: Block, PART: gl.constexpr) -> None:
     zero = gl.to_tensor(0)
     item = Item(zero, zero)
     loaded = _load_input(args, block, item, PART)
-    while item.step < args.steps:
+    while item.step < block.steps:
         operand, freed = fed_operand_of(item, block, PART.geometry)
         encoded = encode(release(loaded, PART.stage.dtype), WIDE_TOP, PRODUCT)
         item = after(item, block, zero, 1)

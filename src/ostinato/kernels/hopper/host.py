@@ -24,6 +24,7 @@ from ostinato.plan import Device, HopperPlan, Problem
 from ostinato.plan.geometry import TILE_ROWS, Geometry
 from ostinato.plan.problem import ceil_div
 from ostinato.plan.teams import Team
+from ostinato.sequences import Span
 
 PREFETCHED_ITEMS = 8  # about 4 microseconds ahead, several times the latency of memory
 
@@ -70,6 +71,7 @@ class Link(NamedTuple):
     input_weights: Packed | None
     operands: Tensor | None
     published: Tensor | None
+    order: Tensor | None  # of the sequences, longest first
 
 
 class Spread(NamedTuple):
@@ -77,6 +79,7 @@ class Spread(NamedTuple):
     tile_rows: int
     first_direction: int
     steps_ahead: int
+    is_ordered: int
 
 
 @cache
@@ -109,15 +112,26 @@ class HopperScan:
             input_matrices_of(self.stages[0], sweep),
         )
         packed = self.packer((*matrices, inputs) if inputs else tuple(matrices))
-        links = [
-            Link(packed[i], packed[-1] if inputs else None, operands[i], operands[i - 1]) for i in range(len(operands))
-        ]
-        steps_ahead = ceil_div(PREFETCHED_ITEMS, plan.tiles)
+        order = None if self.layer.stacked else sweep.sequences.lengths  # unless sorted, it only fills the argument
+        if order is not None and plan.waves > 1:
+            order = order.argsort(descending=True, stable=True)
+        links = tuple(
+            Link(packed[i], packed[-1] if inputs else None, operands[i], operands[i - 1], order)
+            for i in range(len(operands))
+        )
         grid = (plan.team.blocks, plan.teams, plan.directions_at_once)
-        for direction in range(0, self.layer.directions, plan.directions_at_once):
-            self.kernel(
-                grid, where, arguments, tuple(links), Spread(plan.tiles, plan.tile_rows, direction, steps_ahead)
-            )
+        steps_ahead = ceil_div(PREFETCHED_ITEMS, plan.tiles)
+        spreads = [
+            Spread(plan.tiles, plan.tile_rows, direction, steps_ahead, int(plan.waves > 1))
+            for direction in range(0, self.layer.directions, plan.directions_at_once)
+        ]
+        launch = self.kernel.bind(grid, where, (arguments, links), (spreads[0], Span(0, 0)))
+        for span in sweep.spans:
+            for buffers in operands:
+                if buffers is not None:
+                    buffers.zero_()
+            for spread in spreads:
+                launch(spread, span)
         return bias_sums
 
     def _operand_buffers(self, geometry: Geometry, where: torch.device) -> Tensor | None:
@@ -125,4 +139,4 @@ class HopperScan:
             return None
         operands = self.layer.directions * self.plan.teams * self.plan.tiles * 2
         words = operands * geometry.product.reducers * geometry.gathered_bytes // 4
-        return torch.zeros(words, dtype=torch.int32, device=where)
+        return torch.empty(words, dtype=torch.int32, device=where)

@@ -133,7 +133,7 @@ class Packer:
         self.grid = (sum(shape.programs for shape in shapes), directions, 1)
         self.kernel = _kernel(Matrices(shapes[0], shapes[1] if len(shapes) > 1 else None), device)
 
-    def __call__(self, matrices: tuple[tuple[Tensor, Tensor], ...]) -> tuple[Packed, ...]:
+    def __call__(self, matrices: tuple[tuple[Tensor, ...], ...]) -> tuple[Packed, ...]:
         like = matrices[0][0]
         packed = tuple(
             (like.new_empty(rows * shape.row_values, dtype=torch.float16), like.new_empty(rows, dtype=torch.float32))

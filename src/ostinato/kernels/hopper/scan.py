@@ -27,9 +27,12 @@ from ostinato.kernels.hopper.block import (
 from ostinato.kernels.hopper.cell import run_cell
 from ostinato.kernels.hopper.feeder import feed_inputs, feed_operands
 from ostinato.kernels.hopper.product import has_results, load_resident, multiply
+from ostinato.kernels.hopper.roster import enrol
 from ostinato.kernels.launch import block_barrier
-from ostinato.kernels.sweeps.places import rows_in_steps
+from ostinato.kernels.sweeps.places import own_span, rows_in_steps
+from ostinato.kernels.sweeps.ragged import span_until
 from ostinato.kernels.values import Fields, Value
+from ostinato.sequences import Span
 
 
 @gluon.jit
@@ -71,20 +74,25 @@ def _run_products(link: Fields, block: Block, products: Value, PART: gl.constexp
 
 
 @gluon.jit
-def _scan_stage(args: Fields, link: Fields, spread: Fields, index: Value, PART: gl.constexpr) -> None:
+def _scan_stage(args: Fields, link: Fields, spread: Fields, launched: Span, index: Value, PART: gl.constexpr) -> None:
     GEOMETRY: gl.constexpr = PART.geometry
+    set_up(spread.tiles, spread.tile_rows, GEOMETRY)
     direction = gl.program_id(2) + spread.first_direction
     rows_ahead = rows_in_steps(args, direction, spread.steps_ahead, PART.stage)
-    block = Block(index, gl.program_id(1), direction, spread.tiles, spread.tile_rows, rows_ahead)
-    products = args.steps + PART.trailing_products
-    set_up(block, GEOMETRY)
+    span = own_span(args, direction, launched, PART.stage)
+    if (args.lengths is not None or args.offsets is not None) and not PART.stage.stacked:
+        span = span_until(args, direction, enrol(args, spread, link.order, GEOMETRY), PART.stage)
+    block = Block(
+        index, gl.program_id(1), direction, spread.tiles, spread.tile_rows, rows_ahead, span.first, span.steps
+    )
+    products = span.steps + PART.trailing_products
     warpgroup = ptx.warp_index() // 4
     if warpgroup < 2:
         ptx.set_registers(GEOMETRY.registers.product)
         _run_products(link, block, products, PART)
     elif warpgroup < 2 + GEOMETRY.cell_groups:
         ptx.set_registers(GEOMETRY.registers.cell)
-        run_cell(args, link, block, (warpgroup - 2) % GEOMETRY.cell_groups, PART)
+        run_cell(args, link, block, (warpgroup - 2) % GEOMETRY.cell_groups, launched.first > 0, PART)
     else:
         ptx.set_registers(GEOMETRY.registers.last)
         if GEOMETRY.gather == "global":
@@ -94,13 +102,13 @@ def _scan_stage(args: Fields, link: Fields, spread: Fields, index: Value, PART: 
 
 
 @gluon.jit
-def hopper_scan(arguments: Fields, links: Fields, spread: Fields, PARTS: gl.constexpr) -> None:
+def hopper_scan(arguments: Fields, links: Fields, spread: Fields, span: Span, PARTS: gl.constexpr) -> None:
     """The grid is (block, team, direction). With two stages, the first blocks run one and the rest the other."""
     FIRST: gl.constexpr = PARTS.parts[0]
     memory = gl.allocate_shared_memory(gl.int32, (PARTS.shared_kilobytes, 256), gl.SwizzledSharedLayout(1, 1, 1, [0]))
     memory.index(0).store(gl.zeros((256,), gl.int32, gl.BlockedLayout([1], [32], [16], [0])))  # keeps the allocation
     block_barrier()
     if PARTS.count == 1 or gl.program_id(0) < FIRST.geometry.blocks:
-        _scan_stage(arguments[0], links[0], spread, gl.program_id(0), FIRST)
+        _scan_stage(arguments[0], links[0], spread, span, gl.program_id(0), FIRST)
     else:
-        _scan_stage(arguments[1], links[1], spread, gl.program_id(0) - FIRST.geometry.blocks, PARTS.parts[1])
+        _scan_stage(arguments[1], links[1], spread, span, gl.program_id(0) - FIRST.geometry.blocks, PARTS.parts[1])

@@ -23,13 +23,14 @@ from ostinato.layer import Layer, Sweep
 from ostinato.matmul import matmul
 from ostinato.plan import Device, PortablePlan, Problem
 from ostinato.plan.problem import ceil_div
+from ostinato.sequences import Span
 
 
 class Link(NamedTuple):
     """A stage's weights, and the buffers that join it to the stage before and after."""
 
-    matrices: tuple[Tensor, Tensor]
-    input_matrices: tuple[Tensor, Tensor] | None
+    matrices: tuple[Tensor, ...]
+    input_matrices: tuple[Tensor, ...] | None
     first_operand: Tensor | None  # the initial output, if step 0 reads it in place
     products: Tensor | None  # [directions, batch, pitch], if a library makes them
     operands: Tensor  # [2, directions, batch, pitch]
@@ -40,7 +41,9 @@ class Link(NamedTuple):
     parked: Tensor  # [directions, batch, states, width]
 
 
-class Span(NamedTuple):
+class Turn(NamedTuple):
+    """The steps of a span that one launch runs."""
+
     first: int
     last: int
     teams: int
@@ -83,33 +86,35 @@ class PortableScan:
         self.batch_tiles = ceil_div(problem.batch, plan.tiles[0].rows)
 
     def __call__(self, sweep: Sweep) -> Tensor | None:
-        steps, teams, where = sweep.sequences.steps, self.plan.teams, sweep.weights[0].weight_hh.device
+        where = sweep.weights[0].weight_hh.device
         initial_gradient = sweep.leaving[0] if self.stages[0].backward else None
         bias_sums = new_bias_sums(self.layer, sweep, self.batch_tiles)
         arguments = tuple([arguments_of(stage, sweep, bias_sums) for stage in self.stages])
-        links = self._links(sweep, steps + (initial_gradient is not None), where)
-        if self.in_one_launch:
-            self.kernels[0](self.grids[0], where, arguments, links, Span(0, steps, teams))
-        else:
-            self._launch_each_step(arguments, links, steps, where)
-        if initial_gradient is not None:
-            self._add_last_product(sweep, links[0].operands[steps % 2], initial_gradient)
+        matrices = [self._matrices(part, sweep) for part in self.parts]
+        for span in sweep.spans:
+            links = self._links(sweep, matrices, span.steps + (initial_gradient is not None), where)
+            if self.in_one_launch:
+                self.kernels[0](self.grids[0], where, arguments, links, Turn(0, span.steps, self.plan.teams), span)
+            else:
+                self._launch_each_step(arguments, links, span, where)
+            if initial_gradient is not None:
+                self._add_last_product(sweep, links[0].operands[span.steps % 2], initial_gradient)
         return bias_sums
 
     def _launch_each_step(
-        self, arguments: tuple[Arguments, ...], links: tuple[Link, ...], steps: int, where: torch.device
+        self, arguments: tuple[Arguments, ...], links: tuple[Link, ...], span: Span, where: torch.device
     ) -> None:
         launchers = [
-            kernel.bind(grid, where, ((stage_arguments,), (link,)), (Span(0, 1, self.plan.teams),))
+            kernel.bind(grid, where, ((stage_arguments,), (link,)), (Turn(0, 1, self.plan.teams), span))
             for kernel, grid, stage_arguments, link in zip(self.kernels, self.grids, arguments, links, strict=True)
         ]
         multipliers = [self._multiplier(part, link) for part, link in zip(self.parts, links, strict=True)]
-        for step in range(steps):
-            span = Span(step, step + 1, self.plan.teams)
+        for step in range(span.steps):
+            turn = Turn(step, step + 1, self.plan.teams)
             for multiply, launch in zip(multipliers, launchers, strict=True):
                 if multiply:
                     multiply(step)
-                launch(span)
+                launch(turn, span)
 
     def _multiplier(self, part: Part, link: Link) -> Callable[[int], None] | None:
         """Makes a step's products by library calls, if the kernel does not."""
@@ -119,7 +124,7 @@ class PortableScan:
         is_backward, precision = part.stage.backward, self.layer.precision
 
         def multiply(step: int) -> None:
-            for result, operand, matrix in zip(products, operands[step % 2], link.matrices, strict=False):
+            for result, operand, matrix in zip(products, operands[step % 2], link.matrices, strict=True):
                 if step or not (is_backward and part.stage.opens):
                     matmul(result, operand, matrix, precision, transpose_right=not is_backward)
                 else:
@@ -136,7 +141,9 @@ class PortableScan:
                 gradients[sweep.first_slot + direction], gates, weights.weight_hh, self.layer.precision, accumulate=True
             )
 
-    def _links(self, sweep: Sweep, rounds: int, where: torch.device) -> tuple[Link, ...]:
+    def _links(
+        self, sweep: Sweep, matrices: list[tuple[Tensor, ...]], rounds: int, where: torch.device
+    ) -> tuple[Link, ...]:
         directions, batch = self.layer.directions, sweep.sequences.batch
         operands = [self._operand_buffers(part, sweep, rounds, where) for part in self.parts]
         counter_size = self.batch_tiles * directions * COUNTER_STRIDE.value
@@ -152,9 +159,8 @@ class PortableScan:
             first_operand, products = sweep.entering[0] if reads_in_place else None, None
             if part.method == "library":
                 products = operands[index].new_empty(directions, batch, part.products_pitch)
-            matrices, input_matrices = self._matrices(part, sweep), input_matrices_of(stage, sweep)
             buffers = (operands[index], operands[index - 1], rounds, counters[index], counters[index - 1], parked)
-            links.append(Link(matrices, input_matrices, first_operand, products, *buffers))
+            links.append(Link(matrices[index], input_matrices_of(stage, sweep), first_operand, products, *buffers))
         return tuple(links)
 
     def _operand_buffers(self, part: Part, sweep: Sweep, rounds: int, where: torch.device) -> Tensor:
@@ -168,17 +174,16 @@ class PortableScan:
             buffers[0, :, :, :depth] = initial.view(-1, batch, depth)[sweep.first_slot : sweep.first_slot + directions]
         return buffers
 
-    def _matrices(self, part: Part, sweep: Sweep) -> tuple[Tensor, Tensor]:
+    def _matrices(self, part: Part, sweep: Sweep) -> tuple[Tensor, ...]:
         matrices, directions = matrices_of(part.stage, sweep), self.layer.directions
         if part.method == "library":
             shape = (part.products_pitch, part.operand.depth)[:: -1 if part.stage.backward else 1]
             pad = (0, shape[1] - matrices[0].shape[1], 0, shape[0] - matrices[0].shape[0])
-            copies = [torch.constant_pad_nd(matrix, pad) if any(pad) else matrix for matrix in matrices[:directions]]
-            return copies[0], copies[-1]
+            return tuple(torch.constant_pad_nd(matrix, pad) if any(pad) else matrix for matrix in matrices)
         if part.method != "streamed":
             return matrices
         shape = (part.stage.shape.product_gates * part.stage.width, part.weights.depth)
-        copies = [matrices[0].new_empty(shape) for _ in range(directions)]
+        copies = tuple(matrix.new_empty(shape) for matrix in matrices)
         grid = (ceil_div(shape[0], COPIED_TILE.value), ceil_div(shape[1], COPIED_TILE.value), directions)
-        _copy_kernel(part, self.device)(grid, matrices[0].device, matrices, (copies[0], copies[-1]))
-        return copies[0], copies[-1]
+        _copy_kernel(part, self.device)(grid, matrices[0].device, matrices, copies)
+        return copies

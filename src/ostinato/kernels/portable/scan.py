@@ -15,9 +15,19 @@ import triton.language as tl
 
 from ostinato.kernels.portable.product import add_resident, add_streamed, by_gate, load_resident, no_sums, round_to_tf32
 from ostinato.kernels.sweeps.backward import add_bias_sums
-from ostinato.kernels.sweeps.places import Place, enter, leave, load_all, of_direction, request_place, settle_place
+from ostinato.kernels.sweeps.places import (
+    Place,
+    enter,
+    leave,
+    load_all,
+    of_direction,
+    own_span,
+    request_place,
+    settle_place,
+)
 from ostinato.kernels.sweeps.reduction import real_units
 from ostinato.kernels.values import Fields, Value, Values
+from ostinato.sequences import Span
 
 MAX_POLLS = tl.constexpr(1 << 26)  # tens of seconds; only a broken launch waits that long
 COUNTER_STRIDE = tl.constexpr(32)  # a cache line each
@@ -125,21 +135,21 @@ def _parked_states(args: Fields, link: Fields, where: Where, STAGE: tl.constexpr
 
 @triton.jit
 def _scan_tile(
-    args: Fields, link: Fields, span: Fields, tile: Value, where: Where, weights: Values, PART: tl.constexpr
+    args: Fields, link: Fields, turn: Fields, span: Span, tile: Value, where: Where, weights: Values, PART: tl.constexpr
 ) -> None:
     STAGE: tl.constexpr = PART.stage
     direction, sequence, units = where.direction, where.sequence, where.units
     unit_values = STAGE.sweep.unit_values(args, direction, sequence, units, STAGE)
     parked, parked_mask = _parked_states(args, link, where, STAGE)
-    if span.first == 0:
+    if turn.first == 0:
         states = enter(args, direction, sequence, units, STAGE)
     else:
         states = load_all(parked, parked_mask)
 
     across = (real_units(sequence, units, STAGE),)
-    step = span.first
-    while step < span.last:
-        place = settle_place(args, direction, request_place(args, direction, step, sequence, STAGE), STAGE)
+    own, step = own_span(args, direction, span, STAGE), turn.first
+    while step < turn.last:
+        place = settle_place(args, direction, request_place(args, direction, own, step, sequence, STAGE), STAGE)
         # Loads hide behind a wait for other blocks; before a long product they would only hold registers.
         if PART.method == "resident" or STAGE.input_size:
             loaded = _load_sources(args, link, where, place, PART)
@@ -157,8 +167,8 @@ def _scan_tile(
 
     if args.bias_sums is not None:
         sums = [tl.sum(values, 0, keep_dims=True) for values in unit_values]
-        add_bias_sums(args, direction, tile, units, sums, units * 0 + span.first > 0, STAGE)
-    if span.last == args.steps:
+        add_bias_sums(args, direction, tile, units, sums, units * 0 + span.first + turn.first > 0, STAGE)
+    if turn.last == span.steps:
         leave(args, direction, sequence, units, states, STAGE)
     else:
         for index in tl.static_range(STAGE.cell.states):
@@ -166,7 +176,9 @@ def _scan_tile(
 
 
 @triton.jit
-def _scan_stage(args: Fields, link: Fields, span: Fields, block: Value, team: Value, PART: tl.constexpr) -> None:
+def _scan_stage(
+    args: Fields, link: Fields, turn: Fields, span: Span, block: Value, team: Value, PART: tl.constexpr
+) -> None:
     direction = tl.program_id(1)
     units = block * PART.tile.units + tl.arange(0, PART.tile.units)[None, :]
     weights = of_direction(link.matrices, direction)
@@ -177,20 +189,27 @@ def _scan_stage(args: Fields, link: Fields, span: Fields, block: Value, team: Va
         sequence = tile * PART.tile.rows + tl.arange(0, PART.tile.rows)[:, None]
         counter = (tile * PART.stage.directions + direction) * COUNTER_STRIDE
         _scan_tile(
-            args, link, span, tile, Where(direction, sequence, units, block * PART.tile.units, counter), weights, PART
+            args,
+            link,
+            turn,
+            span,
+            tile,
+            Where(direction, sequence, units, block * PART.tile.units, counter),
+            weights,
+            PART,
         )
-        tile += span.teams
+        tile += turn.teams
 
 
 @triton.jit
-def portable_scan(arguments: Fields, links: Fields, span: Fields, PARTS: tl.constexpr) -> None:
+def portable_scan(arguments: Fields, links: Fields, turn: Fields, span: Span, PARTS: tl.constexpr) -> None:
     """With two stages, the first blocks of a team run one and the rest the other."""
     FIRST: tl.constexpr = PARTS.parts[0]
     LAST: tl.constexpr = PARTS.parts[-1]
     block, team = tl.program_id(0) % PARTS.blocks, tl.program_id(0) // PARTS.blocks
     if PARTS.count == 1:
-        _scan_stage(arguments[0], links[0], span, block, team, FIRST)
+        _scan_stage(arguments[0], links[0], turn, span, block, team, FIRST)
     elif block < FIRST.tile.blocks:
-        _scan_stage(arguments[0], links[0], span, block, team, FIRST)
+        _scan_stage(arguments[0], links[0], turn, span, block, team, FIRST)
     else:
-        _scan_stage(arguments[1], links[1], span, block - FIRST.tile.blocks, team, LAST)
+        _scan_stage(arguments[1], links[1], turn, span, block - FIRST.tile.blocks, team, LAST)

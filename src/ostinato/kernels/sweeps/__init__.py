@@ -7,6 +7,7 @@
     prepare       whatever does not need the product, and so runs before the wait for it
     advance       from the product to the new states, the next operand, and the step's results
     write         store the results
+    blank_results those of a step in the padding
 
 All of it is elementwise over a column of sequences and a row of units, so it serves Triton and Gluon alike.
 The exception is a cell that reduces across the units: see `reduction`.

@@ -79,6 +79,11 @@ def advance(
 
 
 @triton.jit
+def blank_results(zeros: Value, STAGE: tl.constexpr) -> Values:
+    return (zeros,) * STAGE.cell.slots
+
+
+@triton.jit
 def write(
     args: Fields, direction: Value, place: Place, units: Value, slots: Values, sums: Values, STAGE: tl.constexpr
 ) -> Values:
@@ -98,7 +103,8 @@ def add_bias_sums(
 ) -> None:
     """Store one part of the biases' and vectors' gradients, on top of what that part holds if it `continues`."""
     GATES: tl.constexpr = STAGE.cell.gates
-    address = row_start(args.bias_sums, part, direction, (2 * GATES + STAGE.cell.vectors) * STAGE.width, STAGE) + units
+    line = part.to(tl.int64) * STAGE.directions + direction
+    address = args.bias_sums + line * ((2 * GATES + STAGE.cell.vectors) * STAGE.width) + units
     mask = units < STAGE.width
     for gate in tl.static_range(GATES):
         of_input, of_recurrent = address + gate * STAGE.width, address + (GATES + gate) * STAGE.width

@@ -80,6 +80,11 @@ def advance(
 
 
 @triton.jit
+def blank_results(zeros: Value, STAGE: tl.constexpr) -> Values:
+    return (zeros,) * STAGE.cell.slots, (zeros,) * STAGE.cell.states, (zeros,) * STAGE.cell.states, zeros
+
+
+@triton.jit
 def write(
     args: Fields, direction: Value, place: Place, units: Value, results: Values, biases: Values, STAGE: tl.constexpr
 ) -> Values:

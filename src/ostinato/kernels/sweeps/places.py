@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ostinato.kernels.values import Fields, Value, Values
+from ostinato.sequences import Span
 
 
 class Place(NamedTuple):
@@ -18,20 +19,47 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def request_place(args: Fields, direction: Value, step: Value, sequence: Value, STAGE: tl.constexpr) -> Values:
-    """Start the loads that locate a step. They are apart from `settle_place` so that a scan can run them ahead."""
-    time = tl.where(direction != STAGE.rising_direction, args.steps - 1 - step, step)
+def _is_reversed(direction: Value, STAGE: tl.constexpr) -> Value:
+    """As 0 or 1."""
+    return direction * (1 - STAGE.stacked * 1) + STAGE.reverse * 1
+
+
+@triton.jit
+def time_falls(direction: Value, STAGE: tl.constexpr) -> Value:
+    return _is_reversed(direction, STAGE) != STAGE.backward * 1
+
+
+@triton.jit
+def own_span(args: Fields, direction: Value, span: Span, STAGE: tl.constexpr) -> Span:
+    """The steps that one direction runs in a launch. Those of a stacked layer may lie outside the sequence."""
+    if STAGE.stacked:
+        behind = STAGE.directions - 1 - direction if STAGE.backward else direction
+        own = Span(span.first - behind * span.steps, span.steps)
+    else:
+        own = Span(direction * 0, args.steps)
+    return own
+
+
+@triton.jit
+def request_place(
+    args: Fields, direction: Value, span: Span, step: Value, sequence: Value, STAGE: tl.constexpr
+) -> Values:
+    """Start the loads that locate a span's step. They are apart from `settle_place` so that they can run ahead."""
+    time = tl.where(time_falls(direction, STAGE), args.steps - 1 - span.first - step, span.first + step)
+    is_inside = step < span.steps
+    if STAGE.stacked:
+        is_inside &= (time >= 0) & (time < args.steps)
     # Not `mask & scalar_condition`: the interpreter makes that an integer mask, which Triton 3.9 refuses.
-    exists = sequence < tl.where(step < args.steps, args.batch, 0)
+    exists = sequence < tl.where(is_inside, args.batch, 0)
     row, end, reset = time * args.step_stride, args.steps, 0
     if args.offsets is not None:
-        row = tl.load(args.offsets + time, step < args.steps, 0).to(tl.int32)
-        end = tl.load(args.offsets + time + 1, step < args.steps, 0).to(tl.int32)
+        row = tl.load(args.offsets + time, is_inside, 0).to(tl.int32)
+        end = tl.load(args.offsets + time + 1, is_inside, 0).to(tl.int32)
     elif args.lengths is not None:
         end = tl.load(args.lengths + sequence, exists, 0).to(tl.int32)
     if args.resets is not None:
         # Going in reverse, a sequence that starts at time + 1 has just ended.
-        lag = direction + STAGE.reverse * 1
+        lag = _is_reversed(direction, STAGE)
         marked_row = row + lag * args.step_stride + sequence * args.batch_stride
         reset = tl.load(args.resets + marked_row, exists & (sequence * 0 + time + lag < args.steps), 0)
     return time, sequence * args.batch_stride, exists, row, end, reset
@@ -48,7 +76,7 @@ def settle_place(args: Fields, direction: Value, request: Values, STAGE: tl.cons
     elif args.lengths is not None:
         active = exists & (time < end)
     if args.resets is not None:
-        restarts = (reset != 0) & (time + (direction + STAGE.reverse * 1) < end)
+        restarts = (reset != 0) & (time + _is_reversed(direction, STAGE) < end)
     return Place(row, exists, active, restarts)
 
 
@@ -56,7 +84,7 @@ def settle_place(args: Fields, direction: Value, request: Values, STAGE: tl.cons
 def rows_in_steps(args: Fields, direction: Value, steps: Value, STAGE: tl.constexpr) -> Value:
     """From a sequence's row to its row some steps later in the sweep. For packed data it is a guess."""
     rows = tl.minimum(steps, args.steps - 1) * (args.step_stride if args.offsets is None else args.rows // args.steps)
-    return tl.where(direction != STAGE.rising_direction, -rows, rows)
+    return tl.where(time_falls(direction, STAGE), -rows, rows)
 
 
 @triton.jit
@@ -66,13 +94,20 @@ def nearest_row(args: Fields, row: Value) -> Value:
 
 @triton.jit
 def row_start(matrix: Value, row: Value, direction: Value, pitch: Value, STAGE: tl.constexpr) -> Value:
-    """The address of a row in a tensor [rows, directions, pitch]."""
-    return matrix + direction * pitch + row.to(tl.int64) * (STAGE.directions * pitch)
+    """The address of a row in a tensor [rows, directions, pitch], or in a stacked layer's own [rows, pitch]."""
+    if STAGE.stacked:
+        start = of_direction(matrix, direction) + row.to(tl.int64) * pitch
+    else:
+        start = matrix + direction * pitch + row.to(tl.int64) * (STAGE.directions * pitch)
+    return start
 
 
 @triton.jit
-def of_direction(pair: Values, direction: Value) -> Value:
-    return tl.where(direction == 0, pair[0], pair[1])
+def of_direction(each: Values, direction: Value) -> Value:
+    own = each[0]
+    for index in tl.static_range(1, len(each)):
+        own = tl.where(direction == index, each[index], own)
+    return own
 
 
 @triton.jit

@@ -42,9 +42,10 @@ class Stage(Constants):
     precision: Precision
     math: str
     reverse: bool  # the only direction runs from the last step to the first
+    stacked: bool
     reduce: Any = reduce_in_block
     block_units: int = 0  # where blocks reduce together
-    overruns: bool = False  # whether the scan runs idle steps past the last one
+    overruns: bool = False  # whether the scan runs idle steps outside the sequence
 
     @property
     def sweep(self) -> ModuleType:
@@ -62,11 +63,6 @@ class Stage(Constants):
     def first_read_state(self) -> int:
         """Backward reloads the states from this one on."""
         return 0 if self.cell.reads_output else 1
-
-    @property
-    def rising_direction(self) -> int:
-        """The direction whose time goes up in this pass."""
-        return int(self.backward != self.reverse)
 
     @property
     def rounds(self) -> int:
@@ -103,13 +99,15 @@ def stages_of(layer: Layer, problem: Problem, device: Device, fuses_input: bool,
             precision=layer.precision,
             math="portable" if device.backend != "cuda" else "accurate" if accurate else "quick",
             reverse=layer.reverse,
+            stacked=layer.stacked,
+            overruns=layer.stacked,
         )
         for shape in shapes
     )
 
 
 class Arguments(NamedTuple):
-    """The fields of `Sequences` and `Sweep` that one stage uses. Pairs have an entry for each direction."""
+    """The fields of `Sequences` and `Sweep` that one stage uses. Weights come as a tuple, by direction."""
 
     steps: int
     batch: int
@@ -122,21 +120,21 @@ class Arguments(NamedTuple):
     first_slot: int
     entering: tuple[Tensor | None, ...]
     leaving: tuple[Tensor | None, ...]
-    output: Tensor | None
+    output: Any
     histories: tuple[Tensor | None, ...]
-    record: Tensor | None
+    record: Any
     x: Tensor | None
     input_biases: tuple[Tensor | None, ...] | None
     recurrent_biases: tuple[Tensor | None, ...] | None
-    vectors: tuple[tuple[Tensor, Tensor], ...] | None
-    gradients: Tensor | None
+    vectors: tuple[tuple[Tensor, ...], ...] | None
+    gradients: Any
     gradient_sections: int  # the gradients' pitch over SECTION_ALIGNMENT, so that the compiler sees the alignment
     bias_sums: Tensor | None
 
 
 def arguments_of(stage: Stage, sweep: Sweep, bias_sums: Tensor | None) -> Arguments:
     entering, leaving = tuple(sweep.entering), tuple(sweep.leaving)
-    first, last = sweep.weights[0], sweep.weights[-1]
+    first, gradients = sweep.weights[0], sweep.gradients[0] if stage.stacked and stage.backward else sweep.gradients
     has_biases, histories = not stage.backward, sweep.histories or (None,) * len(entering)
     if stage.shape.is_projection:
         entering, leaving, has_biases, bias_sums = entering[:1], leaving[:1], False, None
@@ -153,23 +151,22 @@ def arguments_of(stage: Stage, sweep: Sweep, bias_sums: Tensor | None) -> Argume
         histories,
         sweep.record,
         sweep.x if stage.input_size else None,
-        (first.bias_ih, last.bias_ih) if has_biases and first.bias_ih is not None else None,
-        (first.bias_hh, last.bias_hh) if has_biases and first.bias_hh is not None else None,
-        tuple(zip(first.vectors, last.vectors, strict=True)) if first.vectors else None,
+        tuple(own.bias_ih for own in sweep.weights) if has_biases and first.bias_ih is not None else None,
+        tuple(own.bias_hh for own in sweep.weights) if has_biases and first.bias_hh is not None else None,
+        tuple(zip(*(own.vectors for own in sweep.weights), strict=True)) if first.vectors else None,
         sweep.gradients,
-        0 if sweep.gradients is None else sweep.gradients.shape[-1] // SECTION_ALIGNMENT,
+        0 if gradients is None else gradients.shape[-1] // SECTION_ALIGNMENT,
         bias_sums,
     )
 
 
-def matrices_of(stage: Stage, sweep: Sweep) -> tuple[Any, Any]:
+def matrices_of(stage: Stage, sweep: Sweep) -> tuple[Any, ...]:
     """The matrix of a stage's product in each direction. A step opens with the recurrent weights in both passes."""
-    first, last = sweep.weights[0], sweep.weights[-1]
-    return (first.weight_hh, last.weight_hh) if stage.opens else (first.weight_hr, last.weight_hr)
+    return tuple(own.weight_hh if stage.opens else own.weight_hr for own in sweep.weights)
 
 
-def input_matrices_of(stage: Stage, sweep: Sweep) -> tuple[Any, Any] | None:
-    return (sweep.weights[0].weight_ih, sweep.weights[-1].weight_ih) if stage.input_size else None
+def input_matrices_of(stage: Stage, sweep: Sweep) -> tuple[Any, ...] | None:
+    return tuple(own.weight_ih for own in sweep.weights) if stage.input_size else None
 
 
 def new_bias_sums(layer: Layer, sweep: Sweep, parts: int) -> Tensor | None:
@@ -177,4 +174,4 @@ def new_bias_sums(layer: Layer, sweep: Sweep, parts: int) -> Tensor | None:
     weights = sweep.weights[0]
     if sweep.gradients is None or (weights.bias_ih is None and weights.bias_hh is None and not weights.vectors):
         return None
-    return sweep.gradients.new_empty((parts, layer.directions, sum(layer.summed_sizes)), dtype=torch.float32)
+    return weights.weight_hh.new_empty((parts, layer.directions, sum(layer.summed_sizes)), dtype=torch.float32)

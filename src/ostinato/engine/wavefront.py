@@ -1,0 +1,102 @@
+"""A stack whose layers overlap: time is cut into chunks, and each layer runs one chunk behind the one that feeds it.
+
+    layer 2         0 1 2 3
+    layer 1       0 1 2 3
+    layer 0     0 1 2 3        a column is a round: one launch, in which the layers are the scan's directions
+
+Between rounds, a product takes each finished chunk to the next layer. The states rest in the call's dtype.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor
+
+from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
+from ostinato.engine.products import room_for_gradients, write_input_gradient, write_input_products
+from ostinato.layer import Scan, Sweep
+from ostinato.network import Weights
+from ostinato.plan.problem import ceil_div
+from ostinato.sequences import Span
+
+
+def _rounds(call: Call, chunks: int, hand_over: Callable[[int, Span], None]) -> Iterator[Span]:
+    """`hand_over(behind, span)` follows a layer's work on a span, where `behind` counts from the leading layer."""
+    steps, handovers = call.sequences.steps, call.stack.network.num_layers - 1
+    size = ceil_div(steps, chunks)
+    for leading in range(0, steps + handovers * size, size):
+        yield Span(leading, size)
+        for behind in range(handovers):
+            if 0 <= (first := leading - behind * size) < steps:
+                hand_over(behind, Span(first, min(size, steps - first)))
+
+
+def _carried(call: Call, given: OptionalStates, like: Tensor) -> list[Tensor | None]:
+    """The states that every round reads and overwrites."""
+    sizes = call.stack.network.state_sizes
+    return [
+        like.new_zeros(*call.state_shape, size) if state is None else state.clone()
+        for state, size in zip(given, sizes, strict=True)
+    ]
+
+
+def _by_layer(call: Call, weights: Sequence[Tensor]) -> list[Weights]:
+    network = call.stack.network
+    return [network.layer_weights(weights, index)[0] for index in range(network.num_layers)]
+
+
+def forward(
+    scan: Scan, call: Call, x: Tensor, initial: OptionalStates, flat_weights: Sequence[Tensor]
+) -> tuple[Tensor | None, list[Tensor | None], Saved]:
+    stack, sequences, weights = call.stack, call.sequences, _by_layer(call, flat_weights)
+    layers, saves = stack.layers, stack.program.trains
+    # The layers are at different steps, so in inference they share one output and one record.
+    distinct, sharers = (len(layers), 1) if saves else (1, len(layers))
+    pitch = layers[0].record.pitch if saves else layers[0].input_pitch
+    outputs = tuple(x.new_empty(*x.shape[:-1], stack.network.output_size) for _ in range(distinct)) * sharers
+    records = tuple(x.new_empty(sequences.rows, 1, pitch) for _ in range(distinct)) * sharers
+
+    def hand_over(index: int, span: Span) -> None:
+        rows, above = sequences.rows_in(span), index + 1
+        if call.dropout:
+            call.dropout(outputs[index], index, stack.program.device, rows)
+        write_input_products(layers[above], [weights[above]], outputs[index], records[above], rows)
+
+    write_input_products(layers[0], weights[:1], x, records[0])
+    states, rounds = _carried(call, initial, x), _rounds(call, stack.forward.chunks, hand_over)
+    scan(Sweep(sequences, weights, 0, states, states, outputs, records, rounds=rounds))
+    return outputs[-1], states, Saved([x, *outputs[:-1]], list(records)) if saves else Saved([], [])
+
+
+def backward(
+    scan: Scan,
+    call: Call,
+    saved: Saved,
+    flat_weights: Sequence[Tensor],
+    dy: Tensor | None,
+    final_gradients: OptionalStates,
+    wants_dx: bool,
+    wants_initial: Sequence[bool],
+    consumes_saved: bool,
+) -> tuple[Tensor | None, list[Tensor | None], list[LayerGradients]]:
+    stack, sequences, weights = call.stack, call.sequences, _by_layer(call, flat_weights)
+    layers, x, hidden = stack.layers, saved.inputs[0], saved.inputs[1]
+    slots = tuple(room_for_gradients(layers[0], record, consumes_saved) for record in saved.records)
+    between = hidden.new_empty(hidden.shape)  # the gradient of every output but the last
+    given = (between,) * (len(layers) - 1) + (hidden.new_zeros(hidden.shape) if dy is None else dy,)
+
+    def hand_over(behind: int, span: Span) -> None:
+        index = len(layers) - 1 - behind
+        rows = sequences.rows_in(Span(sequences.steps - span.first - span.steps, span.steps))
+        write_input_gradient(layers[index], [weights[index]], slots[index], between, rows)
+        if call.dropout:
+            call.dropout(between, index - 1, stack.program.device, rows)
+
+    states, rounds = _carried(call, final_gradients, x), _rounds(call, stack.backward.chunks, hand_over)
+    sums = scan(
+        Sweep(sequences, weights, 0, states, states, given, tuple(saved.records), gradients=slots, rounds=rounds)
+    )
+    dx = x.new_empty(x.shape) if wants_dx else None
+    if dx is not None:
+        write_input_gradient(layers[0], weights[:1], slots[0], dx)
+    gradients = [LayerGradients(own, sums if sums is None else sums[:, index, None]) for index, own in enumerate(slots)]
+    return dx, [state if want else None for state, want in zip(states, wants_initial, strict=True)], gradients

@@ -1,0 +1,55 @@
+"""Which sequences a team's tiles hold.
+
+With `lengths`, teams that run in several waves take the sequences longest first, so that the later teams end early.
+Each tile then keeps its sequences' numbers in shared memory.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ostinato.kernels import ptx
+from ostinato.kernels.hopper.block import Block, tile_memory
+from ostinato.kernels.hopper.lanes import own_row, tile_indices
+from ostinato.kernels.launch import block_barrier
+from ostinato.kernels.sweeps.ragged import length_of
+from ostinato.kernels.values import Fields, Value
+
+
+@gluon.jit
+def _position(args: Fields, spread: Fields, tile: Value, row: Value) -> Value:
+    """Idle rows get one past the batch."""
+    position = (gl.program_id(1) * spread.tiles + tile) * spread.tile_rows + row
+    return gl.where(row < spread.tile_rows, position, args.batch)
+
+
+@gluon.jit
+def _entry(tile: Value, row: Value, GEOMETRY: gl.constexpr) -> Value:
+    return tile_memory(tile, GEOMETRY) + GEOMETRY.tile_roster_offset + row * 4
+
+
+@gluon.jit
+def enrol(args: Fields, spread: Fields, order: Value, GEOMETRY: gl.constexpr) -> Value:
+    """The length of the team's longest sequence. All warps of the block call this."""
+    lane = ptx.thread_index() % 32
+    longest = gl.to_tensor(0)
+    for first in range(0, spread.tiles, 4):
+        tile, row = gl.minimum(first + lane // 8, spread.tiles - 1), lane % 8
+        sequence = _position(args, spread, tile, row)
+        if order is not None:
+            is_listed = (sequence < args.batch) & (spread.is_ordered != 0)
+            sequence = gl.where(is_listed, gl.load(order + sequence, is_listed, 0).to(gl.int32), sequence)
+            is_writer = (ptx.thread_index() < 32) & (first + lane // 8 < spread.tiles)
+            ptx.store_shared(_entry(tile, row, GEOMETRY), (sequence,), is_writer)
+        longest = gl.maximum(longest, length_of(args, sequence))
+    block_barrier()
+    return ptx.max_in_warp(longest)
+
+
+@gluon.jit
+def sequences_of(args: Fields, block: Block, tile: Value, PER_LANE: gl.constexpr, PART: gl.constexpr) -> Value:
+    rows, _ = tile_indices(PER_LANE)
+    if args.lengths is not None and not PART.stage.stacked:
+        sequences = rows * 0 + ptx.load_shared(_entry(tile, own_row(), PART.geometry), 1, gl.int32)[0]
+    else:
+        sequences = _position(args, block, tile, rows)
+    return sequences

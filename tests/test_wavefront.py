@@ -1,0 +1,56 @@
+"""Overlapping the layers of a stack."""
+
+import pytest
+import torch
+
+from ostinato.choice import Choice
+from ostinato.engine.selection import Program, Stack
+from ostinato.network import builtin_network
+from support.cases import Case, Trial
+from support.variants import DEVICES
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("algorithm", "case"),
+    [
+        ("persistent", Case("gru", layers=3, layout="both", batch_first=True, dropout=0.3)),
+        ("persistent", Case("tanh", layers=3, trains=False, initial_states=False, dtype=torch.float16)),
+        ("stepwise", Case(layers=2, steps=3, proj_size=5, input_size=16, skip_input=True, gradients="states")),
+    ],
+    ids=str,
+)
+def test_overlapped_layers_match_the_oracle(algorithm, case):
+    trial, choice = Trial(case), Choice(algorithm, chunks=2)
+    trial.check(choice)
+    assert "forward, the layers overlap in 2 chunks" in str(trial.explain(choice))
+
+
+def chunks(steps=4000, batch=8, layout="dense", algorithm="auto", **options):
+    network = builtin_network("LSTM", 40, 100, **{"num_layers": 3} | options)
+    facts = (layout, True, DEVICES["sm_90"], Choice(algorithm), None)
+    stack = Stack(Program(network, torch.float32, "tf32", steps, batch, *facts))
+    return stack.forward.chunks, stack.backward.chunks
+
+
+def test_a_long_narrow_stack_overlaps():
+    assert min(chunks()) > 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"steps": 20},
+        {"batch": 4000},
+        {"layout": "packed"},
+        {"algorithm": "persistent"},
+        {"num_layers": 1},
+        {"bidirectional": True},
+        {"reverse": True},
+        {"zoneout": 0.1},
+        {"all_states": True},
+    ],
+    ids=str,
+)
+def test_other_stacks_run_a_layer_at_a_time(options):
+    assert chunks(**options) == (0, 0)
