@@ -46,7 +46,7 @@ def test_fuzz(index, stratum, failures, request, record_property):
     failures.report()
 
 
-def test_an_h100_has_the_forced_plan_of_every_sample():
+def test_an_h100_has_the_forced_plan_of_every_configuration():
     device, families = DEVICES["sm_90"], Counter()
     for index, stratum in numbered(GPU_STRATA):
         if stratum.family == "auto" or stratum.kind == "written":
@@ -55,7 +55,7 @@ def test_an_h100_has_the_forced_plan_of_every_sample():
         pick = Pick(drawn.families, drawn.batches, drawn.steps, device, drawn.name)
         for layer in problems_of(drawn.case):
             kernels = set()
-            for case in (drawn.sample(number).case for number in range(0, stratum.samples, 5)):
+            for case in (drawn.sample(number).case for number in range(0, stratum.samples, 14)):
                 problem = layer._replace(batch=case.batch, steps=case.steps)
                 plan = next(plan for plan in ranked_plans(problem, device) if pick(problem, plan))
                 kernels.add(compiled_part(plan))

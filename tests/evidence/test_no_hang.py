@@ -96,7 +96,7 @@ def test_the_call_after_running_out_of_memory_works():
 @pytest.mark.parametrize("variant", FAMILIES, ids=str)
 def test_the_call_after_a_failure_of_any_one_allocation_works(variant, monkeypatch):
     """The calls between are recorded and replayed, so the failures meet those paths too."""
-    trial, countdown = Trial(standard_case(variant, "tf32", steps=6)), iter(())
+    trial, countdown = Trial(standard_case(variant, "tf32", steps=8)), iter(())  # a length that has no tape yet
 
     def failing(allocate):
         def allocate_or_fail(*arguments, **options):

@@ -9,18 +9,22 @@ from unittest import mock
 import torch
 
 from ostinato.choice import Choice
+from ostinato.plan.geometry import TILE_ROWS
 from support.cases import Trial, assert_identical
 from support.standard import BY_NAME, LONG_STACK, families_here, standard_case, watching_launches
 
 CONTROL_PASSED = "the sound launch passed"
 
 
-def without_a_block(kernel, grid, arguments):
-    return ((grid[0] - 1, *grid[1:]), arguments) if kernel.is_cooperative else None
+def without_a_block():
+    return watching_launches(lambda kernel, grid, _: (grid[0] - 1, *grid[1:]) if kernel.is_cooperative else None)
 
 
-def with_a_row_that_no_block_sends(kernel, grid, arguments):
-    return grid, tuple(each._replace(tile_rows=9) if hasattr(each, "tile_rows") else each for each in arguments)
+def with_a_row_that_no_block_sends():
+    from ostinato.kernels.hopper import host
+
+    spread = host.Spread
+    return mock.patch.object(host, "Spread", lambda *fields: spread(*fields)._replace(tile_rows=TILE_ROWS + 1))
 
 
 # For each variant, the one bound that is lowered, so that only its wait can be what traps, and how to break a launch.
@@ -48,7 +52,7 @@ def launch_broken(name):
         stack.enter_context(mock.patch(bound, tl.constexpr(LOWERED_BOUND)))
         trial.check(choice)
         print(CONTROL_PASSED, flush=True)
-        with watching_launches(breaking):
+        with breaking():
             trial.run(choice)
         torch.cuda.synchronize()
 

@@ -142,7 +142,7 @@ def check_sample(sample, choice):
     layer that misses is judged together with more draws of the same call. The miss stays among them, and a wrong value
     is far too large to be diluted.
     """
-    case = sample.case
+    case, choice = sample.case, choice._replace(chunks=sample.chunks)
     if isinstance(case, CellCase):
         GuardedCellTrial(sample).check(choice)
         return False

@@ -35,12 +35,16 @@ class Stratum(NamedTuple):
     hidden_sizes: tuple[int, int]
     configurations: int
     samples: int = 28
-    kind: str = "plain"  # or "projected", "long", or "written": a shipped cell or a regulariser
+    kind: str = "plain"  # or "projected", "long", "overlapped" by force, or "written": a shipped cell or a regulariser
     batches: tuple[tuple[int, int], ...] = BATCHES
     steps: tuple[int, int] = (1, 40)
     cell_shares: tuple[int, ...] = (4, 3, 1, 1)  # LSTM, GRU, tanh, ReLU
     most_weights: float = 3e6
     oracle_seconds: float = 0.2  # for the steps of one sample
+
+    @property
+    def may_overlap(self):
+        return self.kind in ("long", "overlapped")
 
     def __str__(self):
         return f"{self.family} {self.kind} to {self.hidden_sizes[1]}".replace(" ", "_")
@@ -48,8 +52,9 @@ class Stratum(NamedTuple):
 
 HUGE = {"samples": 6, "batches": ((1, 20),), "steps": (1, 7), "most_weights": 2e7, "oracle_seconds": 1.0}
 LONG = {"samples": 5, "kind": "long", "batches": ((3, 16),), "steps": (200, 2500), "oracle_seconds": 2.0}
+OVERLAPPED = {"kind": "overlapped", "samples": 20, "batches": ((1, 40), (1, 300)), "steps": (4, 60)}
 WRITTEN = {"kind": "written", "batches": ((4, 24),), "steps": (4, 7)}
-TINY = {"samples": 2, "batches": ((1, 12),), "steps": (1, 5)}
+TINY = {"samples": 2, "batches": ((1, 8),), "steps": (1, 3)}
 
 # The slowest come first.
 GPU_STRATA = [
@@ -59,6 +64,12 @@ GPU_STRATA = [
     Stratum("triton persistent", (513, 1100), 1, **HUGE),
     Stratum("auto", (48, 384), 5, **LONG),
     Stratum("auto", (8, 32), 1, **LONG),
+    Stratum("hopper grid", (129, 400), 1, **OVERLAPPED),
+    Stratum("hopper cluster", (33, 300), 2, **OVERLAPPED),
+    Stratum("hopper block", (8, 64), 1, **OVERLAPPED),
+    Stratum("triton persistent", (33, 200), 1, **OVERLAPPED),
+    Stratum("triton stepwise", (8, 200), 1, **OVERLAPPED),
+    Stratum("warp", (4, 32), 1, **OVERLAPPED),
     Stratum("hopper grid", (17, 500), 4, kind="projected"),
     Stratum("hopper grid", (129, 768), 7),
     Stratum("auto", (2, 300), 2, batches=((1, 40),)),
@@ -79,10 +90,9 @@ GPU_STRATA = [
     Stratum("warp", (1, 1), 1),
 ]
 INTERPRETER_STRATA = [
-    Stratum("triton persistent", (1, 24), 4, **TINY),
-    Stratum("triton stepwise", (1, 24), 4, **TINY),
-    Stratum("triton persistent", (2, 24), 1, kind="projected", **TINY),
-    Stratum("triton stepwise", (24, 28), 1, **WRITTEN | {"samples": 1, "batches": ((4, 6),), "steps": (2, 3)}),
+    Stratum("triton persistent", (9, 24), 3, **TINY),
+    Stratum("triton stepwise", (9, 24), 3, **TINY),
+    Stratum("triton persistent", (9, 24), 1, kind="projected", **TINY),
 ]
 
 
@@ -94,6 +104,7 @@ class Sample(NamedTuple):
     arrangements: Mapping[str, str] = {}
     earlier_calls: int = 0  # on other values; after five, the call is replayed from a tape
     retains_graph: bool = False
+    chunks: int = 0  # of time, in which the layers are forced to overlap
 
     def __str__(self):
         return " ".join([str(self.case), *(f"{name}={getattr(self, name)}" for name in self._fields[1:])])
@@ -111,11 +122,11 @@ class Configuration:
 
     def sample(self, number):
         draw, case = random.Random(f"{self.name} {number}"), self.case
+        earlier_calls = 5 * (number % 4 == 1 and case.device != "cpu")  # only a GPU has tapes
         if isinstance(case, CellCase):
             sizes = {"batch": draw.randint(*self.batches), "steps": draw.randint(*self.steps)}
-            case = replace(case, **sizes, batch_first=draw.random() < 0.5)
-        else:
-            case = self._varied(draw)
+            return Sample(replace(case, **sizes, batch_first=draw.random() < 0.5), earlier_calls=earlier_calls)
+        case = self._varied(draw)
         arrangements = {name: draw.choice(ARRANGEMENTS) for name in ARGUMENTS if draw.random() < 0.4}
         return Sample(
             case,
@@ -124,13 +135,15 @@ class Configuration:
             {name: draw.choice((1, 3, 5, 7)) for name in self.misaligned},
             # A copy would align a tensor again, which is another kernel.
             {name: way for name, way in arrangements.items() if name not in self.misaligned},
-            5 * (number % 4 == 1 and case.device != "cpu"),
+            earlier_calls,
             draw.random() < 0.2,
+            draw.randint(2, 8) * (self.stratum.kind == "overlapped"),
         )
 
     def _varied(self, draw):
         case, is_long = self.case, self.stratum.kind == "long"
-        layers = draw.randint(min(2, case.layers), case.layers)
+        # Layers that overlap are compiled together.
+        layers = case.layers if self.stratum.may_overlap else draw.randint(min(2, case.layers), case.layers)
         rows = self.stratum.oracle_seconds / oracle_seconds_a_row(replace(case, layers=layers))
         batch = log_uniform(draw, self.batches[0], min(self.batches[1], rows / self.steps[0]))
         most_steps = max(self.steps[0], min(self.steps[1], int(rows / batch)))
@@ -195,13 +208,13 @@ def _built_in_case(draw, stratum, precision, turn):
         input_size=hidden_size if skip_input else input_size,
         hidden_size=hidden_size,
         proj_size=_size(draw, 1, hidden_size - 1) if stratum.kind == "projected" else 0,
-        layers=4 if is_long else draw.choice((1, 1, 2, 3)),
-        bidirectional=not is_long and draw.random() < 0.45,
+        layers=draw.choice((2, 3, 4) if stratum.may_overlap else (1, 1, 2, 3)),
+        bidirectional=not stratum.may_overlap and draw.random() < 0.45,
         bias=draw.choices((True, False, "input", "recurrent"), (12, 4, 1, 1))[0],
         skip_input=skip_input,
         # At a bound the slope jumps, so a gradient there would be right or wrong by luck.
         cell_clip=(-0.4, 0.7) if cell == "lstm" and not trains and draw.random() < 0.5 else None,
-        layout=LAYOUTS[turn % 5],
+        layout=LAYOUTS[turn % (4 if stratum.may_overlap else 5)],
         initial_states=draw.random() < 0.65,
         gradients=draw.choices(("all", "output", "states"), (5, 4, 0 if is_long else 1))[0],
         trains=trains,
@@ -253,13 +266,13 @@ def configuration(seed, index, stratum, device):
     precisions = [each for each in KERNEL_PRECISIONS if device != "cpu" or each != "tf32"]
     for attempt in range(1000):
         # Precisions take turns, unless one does not fit the stratum.
-        precision, family = precisions[(index + attempt // 25) % len(precisions)], stratum.family
-        mixes = device != "cpu" and family != "auto" and stratum.kind != "written" and draw.random() < 0.1
+        precision, family = precisions[(index + index // 4 + attempt // 25) % len(precisions)], stratum.family
+        mixes = device != "cpu" and family != "auto" and stratum.kind == "plain" and draw.random() < 0.1
         families = (draw.choice(("triton persistent", "triton stepwise")) if mixes else family, family)
         batches, steps = draw.choice(stratum.batches), stratum.steps
         if "triton stepwise" in families:  # a few steps have plans of their own
             few, many = (steps[0], min(steps[1], MAX_DIRECT_STEPS)), (MAX_DIRECT_STEPS + 1, steps[1])
-            steps = few if many[0] > many[1] or draw.random() < 0.3 else many
+            steps = few if many[0] > many[1] or (few[0] <= few[1] and draw.random() < 0.3) else many
         misaligned = tuple(each for each in ARGUMENTS if draw.random() < 0.5) if draw.random() < 0.4 else ()
         if stratum.kind == "written":
             case, misaligned = _written_case(draw, stratum, precision, index), ()

@@ -9,7 +9,7 @@ import torch
 BAND = 4096  # bytes; a multiple of every alignment that a kernel or cuBLAS looks for
 FILLER = 0xFF  # a NaN in every float type, and not the one that a GPU computes
 UNINITIALISED = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")]
-ZEROED = [(torch, "zeros"), (torch, "zeros_like"), (torch.Tensor, "new_zeros")]
+FILLED = [(torch, "zeros"), (torch, "zeros_like"), (torch.Tensor, "new_zeros"), (torch.Tensor, "clone")]
 
 _active = []
 
@@ -29,20 +29,21 @@ class Guards:
         tensor.set_(memory.untyped_storage(), BAND // tensor.itemsize + offset, tensor.shape, strides)
         return memory
 
-    def adopt(self, tensor, is_zeroed):
+    def adopt(self, tensor, is_filled):
         """In place and unseen by dispatch modes, so that a tape records the allocation that the product made."""
         if tensor.device.type == self.device.type and tensor.numel() and not tensor.requires_grad:
             with torch._C._DisableTorchDispatch():
+                values = tensor.detach()
                 self.made.append((f"{tensor.dtype} {list(tensor.shape)}", self._surround(tensor, tensor.stride(), 0)))
-                if is_zeroed:
-                    tensor.zero_()
+                if is_filled:
+                    tensor.copy_(values)
 
     def place(self, name, values, strides=None, offset=0):
         """A copy of an input, `offset` elements past an aligned address. Nothing may write to it or around it."""
-        tensor = values.detach().clone(memory_format=torch.contiguous_format)
+        tensor = torch.clone(values.detach(), memory_format=torch.contiguous_format)
         memory = self._surround(tensor, strides or tensor.stride(), offset)
         tensor.copy_(values.detach())
-        self.given.append((name, memory, memory.clone()))
+        self.given.append((name, memory, torch.clone(memory)))
         return tensor
 
     def covers(self, tensor):
@@ -57,14 +58,14 @@ class Guards:
         assert not touched, f"stray writes {', '.join(touched)}"
 
 
-def _guarding(allocate, is_zeroed):
+def _guarding(allocate, is_filled):
     """A tape keeps the function that it was recorded with, so this looks for the guards of the moment."""
 
     @functools.wraps(allocate)
     def allocate_guarded(*arguments, **options):
         tensor = allocate(*arguments, **options)
         if _active:
-            _active[-1].adopt(tensor, is_zeroed)
+            _active[-1].adopt(tensor, is_filled)
         return tensor
 
     return allocate_guarded
@@ -75,8 +76,8 @@ def guarded(device):
     """Guard what is allocated on a device, in any thread, and check the bands on leaving."""
     guards = Guards(device)
     with ExitStack() as stack:
-        for owner, name in UNINITIALISED + ZEROED:
-            guarding = _guarding(getattr(owner, name), (owner, name) in ZEROED)
+        for owner, name in UNINITIALISED + FILLED:
+            guarding = _guarding(getattr(owner, name), (owner, name) in FILLED)
             stack.enter_context(mock.patch.object(owner, name, guarding))
         _active.append(guards)
         stack.callback(_active.pop)

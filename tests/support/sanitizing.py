@@ -58,6 +58,7 @@ def sanitize(tool, function, names, timeout=110):
 def summary(child, most=12):
     """The distinct reports with their counts, apart from addresses and threads, and how far the child came."""
     own = [line.removeprefix(PREFIX).strip() for line in child.stdout.splitlines() if line.startswith(PREFIX)]
+    own = [line for line in own if line != "COMPUTE-SANITIZER"]
     general = re.sub(r"\+?0x[0-9a-f]+|\(\d+,\d+,\d+\)|\[\d+ hazards\]|is [\d,]+ bytes", "", "\n".join(own))
     reports = Counter("\n    ".join([*dict.fromkeys(report.splitlines())][:6]) for report in general.split("\n\n"))
     progress = [line for line in child.stdout.splitlines() if not line.startswith(PREFIX)]

@@ -44,14 +44,13 @@ def bits_of(tensor):
 
 @contextmanager
 def watching_launches(watch):
-    """Call `watch(kernel, grid, arguments)` before each launch. It may return another grid and other arguments."""
+    """Call `watch(kernel, grid, arguments)` before each launch. It may return another grid."""
     from ostinato.kernels.launch import Kernel
 
     bind = Kernel.bind
 
     def watched(kernel, grid, where, arguments, *others, **options):
-        grid, arguments = watch(kernel, grid, arguments) or (grid, arguments)
-        return bind(kernel, grid, where, arguments, *others, **options)
+        return bind(kernel, watch(kernel, grid, arguments) or grid, where, arguments, *others, **options)
 
     with mock.patch.object(Kernel, "bind", watched):
         yield
