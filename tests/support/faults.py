@@ -29,7 +29,7 @@ def with_a_row_that_no_block_sends():
 
 # For each variant, the one bound that is lowered, so that only its wait can be what traps, and how to break a launch.
 WAITS = {
-    "triton_persistent": ("ostinato.kernels.portable.scan.MAX_POLLS", without_a_block),
+    "triton_persistent": ("ostinato.kernels.portable.exchange.MAX_POLLS", without_a_block),
     "hopper_grid_no_clusters": ("ostinato.kernels.hopper.exchange.MAX_POLLS", without_a_block),
     "hopper_cluster_32_units": ("ostinato.kernels.ptx.MAX_BARRIER_TRIES", with_a_row_that_no_block_sends),
 }

@@ -58,7 +58,7 @@ TINY = {"samples": 2, "batches": ((1, 8),), "steps": (1, 3)}
 
 # The slowest come first.
 GPU_STRATA = [
-    Stratum("hopper grid", (2000, 2100), 1, **HUGE, cell_shares=(1, 0, 0, 0)),
+    Stratum("hopper grid", (1700, 2100), 1, **HUGE, cell_shares=(1, 0, 0, 0)),
     Stratum("hopper grid", (769, 1799), 2, **HUGE),
     Stratum("triton stepwise", (2049, 2100), 1, **HUGE, cell_shares=(1, 1, 0, 0)),
     Stratum("triton persistent", (513, 1100), 1, **HUGE),
@@ -200,7 +200,7 @@ def problems_of(case):
 def _built_in_case(draw, stratum, precision, turn):
     is_long, hidden_size = stratum.kind == "long", _size(draw, *stratum.hidden_sizes)
     cell = "lstm" if stratum.kind == "projected" else draw.choices(list(GATES), stratum.cell_shares)[0]
-    input_size, trains = _size(draw, 1, 300), draw.random() < 0.8
+    input_size, trains = _size(draw, 1, 300), turn % 7 != 6
     skip_input = cell != "relu" and draw.random() < 0.06
     return Case(
         cell,
