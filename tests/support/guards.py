@@ -9,7 +9,13 @@ import torch
 BAND = 4096  # bytes; a multiple of every alignment that a kernel or cuBLAS looks for
 FILLER = 0xFF  # a NaN in every float type, and not the one that a GPU computes
 UNINITIALISED = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")]
-FILLED = [(torch, "zeros"), (torch, "zeros_like"), (torch.Tensor, "new_zeros"), (torch.Tensor, "clone")]
+FILLED = [
+    (torch, "zeros"),
+    (torch, "zeros_like"),
+    (torch.Tensor, "new_zeros"),
+    (torch.Tensor, "clone"),
+    (torch, "where"),
+]
 
 _active = []
 
@@ -64,7 +70,7 @@ def _guarding(allocate, is_filled):
     @functools.wraps(allocate)
     def allocate_guarded(*arguments, **options):
         tensor = allocate(*arguments, **options)
-        if _active:
+        if _active and isinstance(tensor, torch.Tensor):
             _active[-1].adopt(tensor, is_filled)
         return tensor
 
