@@ -32,6 +32,7 @@ class RecordLayout(NamedTuple):
     gradient_pitch: int
     states: tuple[int, ...]  # each state as it entered the step
     unprojected: int  # the projection's operand
+    statistics: int  # of a cell that reduces, as float32 whatever the record's dtype
     pitch: int
 
 
@@ -75,8 +76,10 @@ class Layer:
         memory = output + _padded(self.output_size)
         hidden = _padded(self.hidden_size)
         unprojected = memory + (self.cell.states - 1) * hidden
-        pitch = unprojected + (hidden if self.proj_size else 0)
-        return RecordLayout(projected, output, (output, *range(memory, unprojected, hidden)), unprojected, pitch)
+        statistics = unprojected + (hidden if self.proj_size else 0)
+        pitch = statistics + _padded(2 * len(trace(self.cell).statistics))
+        states = (output, *range(memory, unprojected, hidden))
+        return RecordLayout(projected, output, states, unprojected, statistics, pitch)
 
 
 class Sweep(NamedTuple):

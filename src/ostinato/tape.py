@@ -22,7 +22,7 @@ ALLOCATIONS = (torch.ops.aten.new_empty.default, torch.ops.aten.empty.memory_for
 
 
 class Fresh(partial[Any]):
-    """An argument that a replay must ask for again, such as the current stream."""
+    """An argument that a replay must ask for again, once, such as the current stream."""
 
 
 class _Origin(NamedTuple):
@@ -40,6 +40,7 @@ class Recorder(TorchDispatchMode):
         self.constants: dict[str, Any] = {"empty": torch.empty}
         self.originals: dict[Tensor, Tensor] = {}
         self.guards: list[str] = []
+        self.fresh: dict[Any, tuple[str, str]] = {}  # each one's variable and call
         self.lines: list[str] = []
         self.last_uses: dict[str, int] = {}
         self.is_faithful = True
@@ -109,6 +110,7 @@ class Recorder(TorchDispatchMode):
             return None
         body = [
             f"if not ({' and '.join(self.guards)}): return NotImplemented",
+            *(f"{variable} = {call}" for variable, call in self.fresh.values()),
             *self._freeing_lines(),
             f"return {returned}",
         ]
@@ -146,7 +148,8 @@ class Recorder(TorchDispatchMode):
         if isinstance(value, Tensor):
             return of_tensor(value)
         if isinstance(value, Fresh):
-            return f"{self._constant(value)}()"
+            call = f"{self._constant(value.func)}{self._source(value.args, of_tensor)}"
+            return self.fresh.setdefault((value.func, value.args), (f"fresh{len(self.fresh)}", call))[0]
         if not isinstance(value, (tuple, list)):
             return self._constant(value)
         items = "".join(f"{self._source(item, of_tensor)}, " for item in value)

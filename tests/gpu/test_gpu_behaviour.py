@@ -137,3 +137,15 @@ def test_persistent_refuses_weights_that_do_not_fit():
     module, x = ostinato.LSTM(8, 4096, device="cuda"), torch.randn(2, 3, 8, device="cuda")
     with ostinato.algorithm("persistent"), pytest.raises(ostinato.UnsupportedError, match="do not fit"):
         module(x)
+
+
+def test_without_a_place_for_compiled_kernels_the_results_are_right_and_the_cause_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()  # not even root can write below a plain file
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    child = run_python(
+        "from ostinato.choice import Choice\n"
+        "from support.cases import Case, check\n"
+        "check(Case(layout='both', device='cuda'), Choice())\n"
+    )
+    assert child.returncode == 0, child.stderr
+    assert "a writable TRITON_CACHE_DIR" in child.stderr

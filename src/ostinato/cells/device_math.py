@@ -49,7 +49,13 @@ def log1p(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def sigmoid(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
     # Never through tanh: a nearly closed gate would lose its relative accuracy.
-    return reciprocal(1.0 + exp2(x * -LOG2_E, MATH), MATH)
+    if MATH == "quick":
+        gate = reciprocal(1.0 + exp2(x * -LOG2_E, MATH), MATH)
+    else:  # a reciprocal near 1 is biased, which adds up in a long memory
+        small = exp2(tl.abs(x) * -LOG2_E, MATH)
+        closed = small * reciprocal(1.0 + small, MATH)
+        gate = tl.where(x > 0, 1.0 - closed, closed)
+    return gate
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ostinato.cells import device_math
 from ostinato.cells.definition import Cell
-from ostinato.cells.graph import Program
+from ostinato.cells.graph import Program, inputs, substitute
 from ostinato.cells.primitives import PRIMITIVES
 from ostinato.cells.tracing import reduced_operands, trace
 
@@ -23,8 +23,9 @@ from ostinato.cells.tracing import reduced_operands, trace
 class LoweredCell:
     """A ``TracedCell`` as ``triton.jit`` functions over float32 tensors, callable from Triton and Gluon kernels.
 
-    ``step`` and ``slopes`` take a third argument, the ``MATH`` mode of ``device_math``. For a cell that
-    reduces across the units, all three also take the scan's ``across`` and ``STAGE``, and call ``STAGE.reduce``.
+    ``step`` returns the statistics after the states, and ``slopes`` takes them as a third argument. Both then take the
+    ``MATH`` mode of ``device_math``. For a cell that reduces across the units, all three also take the scan's
+    ``across`` and ``STAGE``, and call ``STAGE.reduce``.
     """
 
     gates: int
@@ -34,6 +35,7 @@ class LoweredCell:
     reads_output: bool
     inputs: int
     vectors: int
+    statistics: int
     output: int
     kept_state: int
     forward_rounds: int  # of reductions in a step
@@ -51,13 +53,17 @@ class LoweredCell:
 @cache
 def lower(cell: Cell) -> LoweredCell:
     traced = trace(cell)
+    step = Program(traced.step.parameters, traced.step.results[0] + traced.statistics)
+    saved = len(traced.statistics)
+    stand_ins = dict(zip(traced.statistics, inputs("statistics", saved), strict=True))
+    slopes = Program(traced.slopes.parameters | {"statistics": saved}, substitute(traced.slopes.results[0], stand_ins))
     definitions = {
-        "step": _definition(traced.step, takes_math=True),
-        "slopes": _definition(traced.slopes, takes_math=True),
-        "pullback": _definition(traced.pullback, takes_math=False, first_round=len(traced.slopes.rounds)),
+        "step": _definition(step, takes_math=True),
+        "slopes": _definition(slopes, takes_math=True),
+        "pullback": _definition(traced.pullback, takes_math=False, first_round=len(slopes.rounds)),
     }
-    rounds = len(traced.step.rounds), len(traced.slopes.rounds) + len(traced.pullback.rounds)
-    extras = (cell.inputs, len(cell.vectors), cell.output, cell.kept_state, *rounds)
+    rounds = len(step.rounds), len(slopes.rounds) + len(traced.pullback.rounds)
+    extras = (cell.inputs, len(cell.vectors), saved, cell.output, cell.kept_state, *rounds)
     layout = (cell.gates, cell.states, traced.slots, traced.recurrent_slots, traced.reads_output, *extras)
     digest = hashlib.sha256(repr((layout, definitions, inspect.getsource(device_math))).encode()).hexdigest()[:16]
     # Triton takes two functions with one name for the same function.

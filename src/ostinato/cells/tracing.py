@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from ostinato.cells.definition import Cell
 from ostinato.cells.derivative import split
@@ -30,6 +30,11 @@ class TracedCell:
     slopes: Program
     # (slopes, state_gradients) -> (pre_gradients, previous_state_gradients); a structural zero is the float 0.0
     pullback: Program
+
+    @cached_property
+    def statistics(self) -> Nodes:
+        """The step's reductions that the slopes need too. The kernels save them, which spares backward their rounds."""
+        return tuple(node for node in self.slopes.body if node.reduces and node in self.step.body)
 
     @property
     def reduced_words(self) -> int:

@@ -40,15 +40,12 @@ class Recurrence(torch.autograd.Function):
         with torch._C._DisableAutocast():
             if torch.is_grad_enabled():
                 return None, *differentiable_backward(call, [saved.inputs[0], *tensors], output_gradients, wanted)
-            dy, *final_gradients = contiguous(output_gradients)
             is_last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
             if is_last_use:  # the records are about to be overwritten, so a retry after an error must be refused
                 torch.autograd.graph.increment_version(saved.records)
-            dx, initial_gradients, layer_gradients = phases.backward_data(
-                call, saved, tensors[states:], dy, final_gradients, wanted[0], wanted[1 : 1 + states], is_last_use
+            return None, *phases.backward(
+                call, saved, tensors[states:], contiguous(output_gradients), wanted, is_last_use
             )
-            weight_gradients = phases.backward_weights(call, saved, layer_gradients, wanted[1 + states :])
-        return None, dx, *initial_gradients, *weight_gradients
 
 
 def differentiable_backward(

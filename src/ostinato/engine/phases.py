@@ -14,7 +14,7 @@ from torch import Tensor
 from ostinato.engine import wavefront
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.loop import LoopScan
-from ostinato.engine.products import matrix_gradient, room_for_gradients, write_input_gradient, write_input_products
+from ostinato.engine.products import room_for_gradients, weight_gradients, write_input_gradient, write_input_products
 from ostinato.layer import Scan, Sweep
 from ostinato.network import Network, Weights
 from ostinato.plan import Device
@@ -167,6 +167,24 @@ def backward_data(
 
 
 @_taped
+def backward(
+    call: Call,
+    saved: Saved,
+    weights: Sequence[Tensor],
+    output_gradients: OptionalStates,
+    wanted: Sequence[bool],
+    consumes_saved: bool,
+) -> tuple[Tensor | None, ...]:
+    """Both backward phases on one tape: the gradients of (x, *initial states, *weights)."""
+    dy, *final_gradients = output_gradients
+    count = 1 + len(final_gradients)
+    dx, initial_gradients, gradients = backward_data(
+        call, saved, weights, dy, final_gradients, wanted[0], wanted[1:count], consumes_saved
+    )
+    return dx, *initial_gradients, *backward_weights(call, saved, gradients, wanted[count:])
+
+
+@_taped
 def backward_weights(
     call: Call, saved: Saved, gradients: Sequence[LayerGradients], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
@@ -174,18 +192,11 @@ def backward_weights(
     network, wants = call.stack.network, iter(wanted)
     results: list[Tensor | None] = []
     for index, layer in enumerate(call.stack.layers):
-        x, record, (slots, bias_sums) = saved.inputs[index], saved.records[index], gradients[index]
+        x, record, own = saved.inputs[index], saved.records[index], gradients[index]
         x, kinds = x.view(-1, x.shape[-1]), network.weight_kinds[index]
         if index == 0 and layer.input_size and (active := call.sequences.active_rows(x.device)) is not None:
             x = torch.where(active, x, 0)  # padding may hold NaN, which a zero gradient does not cancel
-        summed, sizes = ("bias_ih", "bias_hh", *layer.cell.vectors), layer.summed_sizes * layer.directions
-        sums = () if bias_sums is None else bias_sums.sum(0).to(layer.dtype).view(-1).split_with_sizes(sizes)
-        for direction in range(layer.directions):
-            for kind in kinds:
-                if not next(wants):
-                    results.append(None)
-                elif kind in summed:
-                    results.append(sums[direction * len(summed) + summed.index(kind)])
-                else:
-                    results.append(matrix_gradient(layer, kind, direction, x, record, slots))
+        layer_wants = [[kind for kind in kinds if next(wants)] for _ in range(layer.directions)]
+        found = weight_gradients(layer, layer_wants, x, record, own, call.stack.program.device)
+        results += [by_kind.get(kind) for by_kind in found for kind in kinds]
     return results

@@ -7,10 +7,17 @@ import torch
 from torch import Tensor
 
 from ostinato.cells.tracing import trace
+from ostinato.engine.call import LayerGradients
 from ostinato.layer import Layer
 from ostinato.matmul import columns, matmul
 from ostinato.network import Weights
+from ostinato.plan import Device
 from ostinato.sequences import Rows
+
+# Up to here the host takes longer to call cuBLAS than one plain kernel takes for all of a layer's weights.
+SHORT_ROWS, SHORT_MULTIPLIES = 256, 3e8
+
+Product = tuple[Tensor, Tensor, Tensor]  # out = left.T @ right
 
 
 def write_input_products(
@@ -53,7 +60,46 @@ def _section(record: Tensor, direction: int, start: int, width: int) -> Tensor:
     return columns(record, direction * pitch + start, width, directions * pitch)
 
 
-def matrix_gradient(layer: Layer, kind: str, direction: int, x: Tensor, record: Tensor, slots: Tensor) -> Tensor:
+def weight_gradients(
+    layer: Layer,
+    wanted: Sequence[Sequence[str]],
+    x: Tensor,
+    record: Tensor,
+    given: LayerGradients,
+    device: Device | None,
+) -> list[dict[str, Tensor]]:
+    """For each direction, the gradients of the wanted kinds of weight."""
+    summed_kinds, parts = ("bias_ih", "bias_hh", *layer.cell.vectors), given.bias_sums
+    summed = None if parts is None else (x.new_empty(parts.shape[1:]), parts)
+    sums = summed[0].view(-1).split_with_sizes(layer.summed_sizes * layer.directions) if summed else ()
+    found: list[dict[str, Tensor]] = [{} for _ in wanted]
+    products: list[Product] = []
+    for direction, kinds in enumerate(wanted):
+        for kind in kinds:
+            if kind in summed_kinds:
+                found[direction][kind] = sums[direction * len(summed_kinds) + summed_kinds.index(kind)]
+            else:
+                found[direction][kind], own = _matrix_gradient(layer, kind, direction, x, record, given.slots)
+                products += own
+    is_short = len(x) <= SHORT_ROWS and len(x) * sum(out.numel() for out, _, _ in products) <= SHORT_MULTIPLIES
+    if device and products and is_short and (parts is None or parts.is_contiguous()):
+        from ostinato.kernels.portable.gradients import write_gradients
+
+        write_gradients(products, summed, layer.precision, device)
+        return found
+    for product in products:
+        matmul(*product, layer.precision, transpose_left=True)
+    if summed and layer.dtype == summed[1].dtype:
+        torch.sum(summed[1], 0, out=summed[0])
+    elif summed:
+        summed[0].copy_(summed[1].sum(0))
+    return found
+
+
+def _matrix_gradient(
+    layer: Layer, kind: str, direction: int, x: Tensor, record: Tensor, slots: Tensor
+) -> tuple[Tensor, list[Product]]:
+    """Room for it, and the products that fill it."""
     layout, hidden = layer.record, layer.hidden_size
     if kind == "weight_ih":
         operand, sections = x, [(0, layer.gate_size)]
@@ -71,9 +117,9 @@ def matrix_gradient(layer: Layer, kind: str, direction: int, x: Tensor, record: 
         ]
         sections = [(run[0][1] * hidden, len(run) * hidden) for run in runs]
     gradient = x.new_empty((sum(width for _, width in sections), operand.shape[1]))
-    row = 0
+    row, products = 0, []
     for start, width in sections:
         rows = gradient if len(sections) == 1 else gradient[row : row + width]
-        matmul(rows, _section(slots, direction, start, width), operand, layer.precision, transpose_left=True)
+        products.append((rows, _section(slots, direction, start, width), operand))
         row += width
-    return gradient
+    return gradient, products

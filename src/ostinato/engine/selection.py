@@ -2,6 +2,7 @@
 
 import importlib.util
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -54,14 +55,19 @@ def _kernel_device(where: torch.device, dtype: torch.dtype, forced: bool) -> Dev
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     from ostinato.kernels import devices
+    from ostinato.kernels.values import INTERPRETING
 
-    if devices.INTERPRETING:
+    if INTERPRETING:
         return devices.INTERPRETER if forced else "Triton's interpreter runs only a forced algorithm"
     if where.type != "cuda":
         return off_gpu
     if torch.version.cuda and torch.cuda.get_device_capability(where) < (8, 0):
         return "the kernels need an NVIDIA GPU from Ampere on"
-    return devices.gpu_facts(where.index)
+    try:
+        return devices.gpu_facts(where.index)
+    except UnsupportedError as error:
+        warnings.warn(f"ostinato's kernels are not in use. {error}", stacklevel=1)
+        return str(error)
 
 
 @cache

@@ -1,16 +1,17 @@
 """Finding a device's facts."""
 
 from functools import cache
+from subprocess import CalledProcessError
 
 import torch
 import triton
 import triton.language as tl
 
+from ostinato.errors import UnsupportedError
 from ostinato.kernels.launch import Constants, Kernel, resident_clusters
 from ostinato.plan import Device
 from ostinato.plan.teams import MAX_CLUSTER
 
-INTERPRETING = bool(triton.knobs.runtime.interpret)
 INTERPRETER = Device("interpreter", "cpu", processors=132, shared_bytes=227 * 1024)
 
 
@@ -21,6 +22,15 @@ def _probe(CONSTANTS: tl.constexpr) -> None:
 
 @cache
 def gpu_facts(index: int) -> Device:
+    try:
+        return _ask_triton(index)
+    except (OSError, CalledProcessError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        raise UnsupportedError(f"Triton needs a C compiler and a writable TRITON_CACHE_DIR: {error}") from error
+
+
+def _ask_triton(index: int) -> Device:
     with torch.cuda.device(index):
         target = triton.runtime.driver.active.get_current_target()
         properties = triton.runtime.driver.active.utils.get_device_properties(index)

@@ -1,22 +1,23 @@
 """Applying the dropout mask in place."""
 
 from functools import cache
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ostinato import dropout
-from ostinato.kernels.devices import INTERPRETING
 from ostinato.kernels.launch import Constants, Kernel
-from ostinato.kernels.values import Value
+from ostinato.kernels.values import INTERPRETING, Value, store_rounded
 from ostinato.plan import Device
 from ostinato.sequences import Rows
 
 ROWS, UNITS = tl.constexpr(8), tl.constexpr(128)
 
 # The interpreter runs plain functions, and refuses a jit function whose module does not import Triton.
-_mix, _mask_bits = (each if INTERPRETING else triton.jit(each) for each in (dropout.mix, dropout.mask_bits))
+_jit: Any = (lambda function: function) if INTERPRETING else triton.jit
+_mix, _mask_bits = _jit(dropout.mix), _jit(dropout.mask_bits)
 
 
 @triton.jit
@@ -40,7 +41,7 @@ def drop_elements(
     bits = _mask_bits(_mix, tl.load(seed), layer, step, sequence, unit)
     keeps = bits >= (threshold_high.to(tl.int64) << 16) + threshold_low
     address, mask = data + row * width + unit, exists & (unit < width)
-    tl.store(address, tl.where(keeps, tl.load(address, mask).to(tl.float32) * scale, 0.0), mask)
+    store_rounded(address, tl.where(keeps, tl.load(address, mask).to(tl.float32) * scale, 0.0), mask)
 
 
 @cache

@@ -126,7 +126,12 @@ class Kernel:
         current_stream, handles = stream(), (compiled.function, compiled.packed_metadata, None, None, None)
 
         def launch(*last: Any) -> None:
-            compiled.run(*grid, current_stream, *handles, *values, *last, None)
+            try:
+                compiled.run(*grid, current_stream, *handles, *values, *last, None)
+            except RuntimeError as error:
+                if "too many blocks in cooperative launch" in str(error):  # a context may own only some processors
+                    raise DoesNotFitError(str(error)) from error
+                raise
             if recorder:
                 recorder.note(compiled.run, (*grid, stream, *handles, *arguments, *last, None))
 

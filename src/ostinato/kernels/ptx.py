@@ -149,6 +149,12 @@ def from_lane(value: Value, FLIPPED: gl.constexpr) -> Value:
 
 
 @gluon.jit
+def from_first_of_16(value: Value) -> Value:
+    """What the first lane of this half of the warp holds."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 0x101F, -1;", "=r,r", [value], value.dtype, False, 1)
+
+
+@gluon.jit
 def max_in_warp(value: Value) -> Value:
     return gl.inline_asm_elementwise("redux.sync.max.s32 $0, $1, -1;", "=r,r", [value], gl.int32, False, 1)
 

@@ -13,7 +13,7 @@ from ostinato.kernels.sweeps.backward import add_bias_sums
 from ostinato.kernels.sweeps.places import (
     enter,
     leave,
-    load_all,
+    load_step,
     nearest_row,
     of_direction,
     own_span,
@@ -106,11 +106,9 @@ def _request(args: Fields, span: Span, first: Value, sequence: Value, STAGE: gl.
 
 
 @gluon.jit
-def _load_step(args: Fields, place: Values, units: Value, ROW: gl.constexpr) -> Values:
+def _load_sources(args: Fields, place: Values, units: Value, ROW: gl.constexpr) -> Values:
     STAGE: gl.constexpr = ROW.stage
-    loaded = load_all(
-        STAGE.sweep.sources(args, gl.program_id(1), place.row, units, STAGE), place.active & (units < STAGE.width)
-    )
+    loaded = load_step(STAGE.sweep.sources(args, gl.program_id(1), place.row, units, STAGE), place, units, STAGE)
     for group in gl.static_range(ROW.input_groups):
         column = group * ROW.lanes + units
         address = args.x + place.row.to(gl.int64) * STAGE.input_size + column
@@ -158,7 +156,7 @@ def row_scan(args: Fields, matrices: Values, input_matrices: Values, launched: S
     _share((zeros_over(everywhere),) * STAGE.published_gates if STAGE.backward else states[:1], 0)
 
     places = [settle_place(args, direction, request, STAGE) for request in _request(args, span, 0, sequence, STAGE)]
-    loaded = [_load_step(args, place, units, ROW) for place in places]
+    loaded = [_load_sources(args, place, units, ROW) for place in places]
     requests = _request(args, span, UNROLLED, sequence, STAGE)
     for first in range(0, span.steps + STAGE.backward * 1, UNROLLED):
         current_places, current = places, loaded
@@ -166,7 +164,7 @@ def row_scan(args: Fields, matrices: Values, input_matrices: Values, launched: S
             for offset in gl.static_range(UNROLLED):
                 _share(current[offset], STAGE.published_gates + offset * ROW.input_groups)
         places = [settle_place(args, direction, request, STAGE) for request in requests]
-        loaded = [_load_step(args, place, units, ROW) for place in places]
+        loaded = [_load_sources(args, place, units, ROW) for place in places]
         requests = _request(args, span, first + 2 * UNROLLED, sequence, STAGE)
         _prefetch(args, places[0].row, units, ROW)
         for offset in gl.static_range(UNROLLED):

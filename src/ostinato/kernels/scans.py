@@ -1,13 +1,14 @@
 """From a plan to the scan that runs it."""
 
 from ostinato.kernels.hopper.host import HopperScan
-from ostinato.kernels.portable.host import PortableScan
+from ostinato.kernels.portable.resident_host import ResidentScan
+from ostinato.kernels.portable.stepwise_host import StepwiseScan
 from ostinato.kernels.row import RowScan
 from ostinato.layer import Layer, Scan
-from ostinato.plan import Device, HopperPlan, Plan, PortablePlan, Problem, RowPlan
+from ostinato.plan import Device, Plan, Problem
 
-SCANS = {HopperPlan: HopperScan, PortablePlan: PortableScan, RowPlan: RowScan}
+SCANS = {"warp": RowScan, "triton persistent": ResidentScan, "triton stepwise": StepwiseScan}
 
 
 def scan_for(layer: Layer, problem: Problem, plan: Plan, device: Device, saves: bool) -> Scan:
-    return SCANS[type(plan)](layer, problem, plan, device, saves)
+    return SCANS.get(plan.family, HopperScan)(layer, problem, plan, device, saves)

@@ -12,7 +12,7 @@ GROUP_THREADS = 128  # a warpgroup; a block has two for products and two for oth
 TILE_ROWS = 8  # sequences in one product: the narrow side of mma.m16n8k16
 ROW_LANES = GROUP_THREADS // TILE_ROWS  # threads of a warpgroup for each sequence
 FRAGMENT_BYTES = 16 * 32 * PRODUCT_WARPS  # one 16 x 16 piece of the weights for every warp
-PARTIALS_BYTES = 4 * TILE_ROWS * ROW_LANES  # one partial sum of each sequence from each of 16 blocks
+PARTIALS_BYTES = 16 * TILE_ROWS * ROW_LANES  # four partial sums of each sequence from each of 16 blocks
 MAX_POLLED_VECTORS = 10  # 40 registers
 
 
@@ -235,7 +235,7 @@ class Geometry:
     @cached_property
     def partials_bytes(self) -> int:
         """Of one of the two buffers, after two more barriers, in which a cluster's blocks reduce across the units."""
-        return self.reduced_words * PARTIALS_BYTES if self.blocks > 1 else 0
+        return ceil_div(self.reduced_words, 4) * PARTIALS_BYTES if self.blocks > 1 else 0
 
     @cached_property
     def tile_bytes(self) -> int:

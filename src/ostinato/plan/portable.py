@@ -10,11 +10,11 @@ from ostinato.plan.overheads import (
     LAUNCH_MICROSECONDS,
     input_product_microseconds,
     library_microseconds,
-    with_host,
 )
 from ostinato.plan.problem import Device, Problem, StageShape, ceil_div, next_power_of_two
 
 RESIDENT_BYTES_PER_WARP = 20 * 1024  # 160 registers of each thread
+READ_REGISTERS = 64  # of each thread, for a message's loads in flight
 MAX_DIRECT_STEPS = 3
 HOST_MICROSECONDS = 12.0  # the least that an eager step takes
 
@@ -39,6 +39,7 @@ MAX_ELEMENTS = 16  # of the cell's tensors in a thread; more spill
 #   direct    in the parameter, for too few steps to repay a copy
 #   library   with cuBLAS, whose products beat Triton's when they are large; the kernel does only the cell
 Method = Literal["resident", "streamed", "direct", "library"]
+Exchange = Literal["none", "polled", "counted"]  # how resident blocks wait for each other
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Tile:
     rows: int  # sequences
     units: int
     blocks: int  # that together cover the stage's width
-    depth: int  # of one dot product
+    depth: int  # of one dot product; its results, where a block multiplies its own operand
     splits: int = 1  # warps that share the contraction; 1 leaves the distribution to Triton
 
 
@@ -61,6 +62,8 @@ class PortablePlan:
     fuses_input: bool
     teams: int  # groups of blocks for each direction; a team works on one tile of the batch at a time
     microseconds: float  # a prediction, for ranking
+    exchange: Exchange = "none"
+    multiplies_own: bool = False  # whether a block multiplies its own part of the operand, and not all of it
 
     @property
     def algorithm(self) -> str:
@@ -101,30 +104,79 @@ def _passes(problem: Problem) -> int:
 
 
 def persistent_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:
-    most_results = max(next_power_of_two(shape.product_gates) * shape.width for shape in problem.stages)
-    for results, warps, splits in RESIDENT_SHAPES:
-        held = max(results * shape.depth for shape in problem.stages) * problem.element_bytes * min(2, _passes(problem))
-        # Hopper multiplies 64 or more results straight from shared memory.
-        room = RESIDENT_BYTES_PER_WARP * (8 if device.arch == 90 and results >= 64 else warps)
-        if held > room or results >= 2 * max(most_results, 16):
+    """TUNING"""
+    from itertools import product
+
+    H, G = problem.hidden_size, next_power_of_two(problem.gates)
+    for results, warps, splits, rows, exchange, own in product(
+        (16, 32, 64, 128, 256, 512), (1, 2, 4, 8), (1, 4, 8), (8, 16, 32, 64), ("polled", "counted"), (False, True)
+    ):
+        if splits > 1 and (splits != warps or own or results > 32):
             continue
-        for rows in (8, 16, 32, 64):
+        if rows >= 2 * max(8, problem.batch):
+            continue
+        if own:
+            units = results // G
+            blocks = ceil_div(H, units)
+            if (
+                problem.proj_size
+                or (blocks > 1 and not problem.backward)
+                or (blocks == 1 and (exchange == "counted" or units != max(16, next_power_of_two(H))))
+            ):
+                continue
+            piece = units if blocks == 1 else max(units, min(next_power_of_two(H), 256 if -H % 256 < 128 else 128))
+            tiles = (Tile(rows, units, blocks, piece),)
+            held = results * H
+            if blocks == 1:
+                exchange = "none"
+        else:
             tiles = tuple(_tile(shape, rows, results, splits, 32 if splits > 1 else 128) for shape in problem.stages)
-            blocks = sum(tile.blocks for tile in tiles)
-            capacity = device.processors // (blocks * problem.directions)
-            if not capacity or rows > 8 * warps or rows * max(tile.units for tile in tiles) > MAX_ELEMENTS * 16 * warps:
-                break
-            teams, step = min(capacity, ceil_div(problem.batch, rows)), 0.0
-            for shape, tile in zip(problem.stages, tiles, strict=True):
-                operand_bytes = rows * shape.depth * problem.element_bytes * _passes(problem)
-                step += 0.7 + 0.25 * (blocks > 1) + 0.22 * ceil_div(shape.depth, tile.depth * splits)
-                step += (operand_bytes * (7e-6 + 4.2e-6 * results) + 2.4 * _cell_microseconds(problem, tile)) / warps
-                step += 1e-3 * splits * rows * results if splits > 1 else 0
-            scan = 3 * LAUNCH_MICROSECONDS + problem.steps * step * ceil_div(problem.batch, rows * teams)
-            microseconds = with_host(problem, scan + input_product_microseconds(problem, device), 3, False)
-            yield PortablePlan("resident", tiles, warps, 1, False, teams, microseconds)
-            if rows * teams >= problem.batch:
-                break
+            held = max(results * shape.depth for shape in problem.stages)
+            if sum(t.blocks for t in tiles) == 1 or (splits == 1 and results < 16 * warps):
+                continue
+        held *= problem.element_bytes * min(2, _passes(problem))
+        room = RESIDENT_BYTES_PER_WARP * (8 if device.arch == 90 and results >= 64 and warps >= 4 else warps)
+        blocks = sum(tile.blocks for tile in tiles)
+        capacity = device.processors // (blocks * problem.directions)
+        elements = rows * max(tile.units for tile in tiles) / 32 / warps
+        if (
+            held > room
+            or not capacity
+            or elements > 8
+            or elements < 0.5
+            or (warps < 4 and blocks > 1)
+            or min(t.units for t in tiles) < 4
+        ):
+            continue
+        if exchange == "polled" and min(rows * (t.units if own else t.depth * t.splits) for t in tiles) < 32 * warps:
+            continue
+        teams = min(capacity, ceil_div(problem.batch, rows))
+        volume = (
+            rows
+            * (H if own else problem.stages[0].depth)
+            * (4 if own or exchange == "polled" else problem.element_bytes)
+            * (blocks > 1)
+        )
+        step = (
+            0.3
+            + (blocks > 1) * 0.7
+            + volume * (1 + own) / 4e4
+            + held * rows / 8 / 4e5
+            + 0.1 * elements
+            + 0.004 * blocks
+            + 0.02 * warps
+        )
+        yield PortablePlan(
+            "resident",
+            tiles,
+            warps,
+            1,
+            False,
+            teams,
+            1000 + 10 * problem.steps * step * ceil_div(problem.batch, rows * teams),
+            exchange,
+            own,
+        )
 
 
 def stepwise_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:

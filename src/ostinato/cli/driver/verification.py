@@ -1,11 +1,13 @@
 """Comparing a job's results with the float64 oracle, by MIOpen's metric and tolerances."""
 
 import math
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from ostinato import reference
@@ -23,9 +25,9 @@ LABELS = {
     "dcx": ("inital cell state", "difference at inital cell state"),
     "dw": ("Backward RNN Weights", "Backward RNN Weights"),
 }
-# NumPy's products use every core but its other operations one, so a few parts of a large batch run side by side.
-MOST_PARTS = 8
-ROWS_A_PART = 64
+# NumPy's products use every core but its other operations one, so a large batch runs in one part for each core.
+MOST_PARTS = 16  # each keeps its own weight gradients
+FEWEST_ROWS = 8
 
 
 class Comparison(NamedTuple):
@@ -60,7 +62,8 @@ def compare(data: Data, results: dict[str, Tensor], expected: dict[str, Tensor])
 
 
 def part_count(batch: int) -> int:
-    return min(MOST_PARTS, -(-batch // ROWS_A_PART))
+    parts = min(MOST_PARTS, os.cpu_count() or 1)
+    return parts if batch >= FEWEST_ROWS * parts else 1
 
 
 def expected_results(data: Data) -> dict[str, Tensor]:
@@ -76,7 +79,8 @@ def expected_results(data: Data) -> dict[str, Tensor]:
         dropout: dict[str, Any] = {"dropout": description.dropout, "seed": job.seed, "first_row": first_row}
         return reference.run(description.cell, weights, lengths=data.lengths[rows].numpy(), **dropout, **arrays)
 
-    with ThreadPoolExecutor(MOST_PARTS) as threads:
+    blas_threads = (os.cpu_count() or 1) // part_count(job.batch)  # more would only wait for each other
+    with threadpool_limits(blas_threads, "blas"), ThreadPoolExecutor(MOST_PARTS) as threads:
         parts = list(threads.map(run_part, range(0, job.batch, size)))
     expected = {}
     for name in RESULTS["forward"] + RESULTS["data"]:

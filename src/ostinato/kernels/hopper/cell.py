@@ -29,7 +29,7 @@ from ostinato.kernels.sweeps.places import (
     Place,
     enter,
     leave,
-    load_all,
+    load_step,
     nearest_row,
     request_place,
     settle_place,
@@ -78,9 +78,7 @@ def _await_products(block: Block, item: Item, GEOMETRY: gl.constexpr) -> Values:
 def _load_sources(args: Fields, block: Block, place: Place, units: Value, PART: gl.constexpr) -> Values:
     """Start an item's loads, and bring a later step's into L2."""
     STAGE: gl.constexpr = PART.stage
-    loaded = load_all(
-        STAGE.sweep.sources(args, block.direction, place.row, units, STAGE), place.active & (units < STAGE.width)
-    )
+    loaded = load_step(STAGE.sweep.sources(args, block.direction, place.row, units, STAGE), place, units, STAGE)
     later = STAGE.sweep.sources(
         args,
         block.direction,
@@ -89,7 +87,10 @@ def _load_sources(args: Fields, block: Block, place: Place, units: Value, PART: 
         STAGE,
     )
     for index in gl.static_range(len(later)):
-        ptx.prefetch(later[index], PART.geometry.lane_units)
+        if later[index].shape[1] > 1:
+            ptx.prefetch(later[index], PART.geometry.lane_units)
+        elif index >= len(later) - 1 or later[index - 1].shape[1] > 1:  # the first and last statistics
+            ptx.prefetch(later[index], 1)
     return hold(loaded)
 
 

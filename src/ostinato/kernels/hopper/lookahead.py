@@ -10,13 +10,11 @@ from ostinato.kernels.values import Values
 @gluon.jit
 def hold(loaded: Values) -> Values:
     """Carry loads to the next round of a loop. Unpacking 16-bit pairs any earlier would wait for them."""
-    if len(loaded) > 0 and loaded[0].dtype.primitive_bitwidth == 16 and loaded[0].shape[1] > 16:
-        loaded = [ptx.as_words(halves) for halves in loaded]
-    return loaded
+    return [
+        ptx.as_words(each) if each.dtype.primitive_bitwidth == 16 and each.shape[1] > 16 else each for each in loaded
+    ]
 
 
 @gluon.jit
 def release(held: Values, DTYPE: gl.constexpr) -> Values:
-    if len(held) > 0 and held[0].dtype.is_int():
-        held = [ptx.as_halves(words, DTYPE) for words in held]
-    return held
+    return [ptx.as_halves(each, DTYPE) if each.dtype.is_int() else each for each in held]

@@ -1,13 +1,17 @@
-"""The compile-time facts of a launch of the plain-Triton scan."""
+"""The stages of a plain-Triton launch: their compile-time facts, and the buffers that both scans need."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
 
 from ostinato.kernels.launch import Constants
+from ostinato.kernels.portable.product import Arithmetic
 from ostinato.kernels.sweeps.stage import Stage
-from ostinato.layer import SECTION_ALIGNMENT
+from ostinato.layer import SECTION_ALIGNMENT, Sweep
 from ostinato.plan import Device, PortablePlan
-from ostinato.plan.portable import Method, Tile
+from ostinato.plan.portable import READ_REGISTERS, Exchange, Method, Tile
 from ostinato.plan.problem import ceil_div, next_power_of_two
 
 
@@ -15,8 +19,10 @@ def _rounded_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
-def _operand_pitch(stage: Stage, tile: Tile, method: Method) -> int:
-    return _rounded_up(stage.shape.depth, 1 if method == "direct" else tile.splits * tile.depth)
+def _message_pitch(stage: Stage, tile: Tile, plan: PortablePlan) -> int:
+    if plan.multiplies_own:
+        return tile.blocks * tile.blocks * tile.units
+    return _rounded_up(stage.shape.depth, 1 if plan.method == "direct" else tile.splits * tile.depth)
 
 
 @dataclass(frozen=True)
@@ -30,16 +36,18 @@ class Factor:
 
 
 @dataclass(frozen=True, repr=False)
-class Part(Constants):
+class Part(Arithmetic):
     """One stage of a launch."""
 
     stage: Stage
     tile: Tile
     method: Method
     producers: int  # blocks that publish this stage's operand
+    message_pitch: int  # of a sequence's operand, or of its partial sums
     published_pitch: int
-    waits: bool
-    backend: str
+    exchange: Exchange
+    multiplies_own: bool
+    threads: int
 
     @property
     def padded_gates(self) -> int:
@@ -48,6 +56,22 @@ class Part(Constants):
     @property
     def piece_depth(self) -> int:
         return self.tile.splits * self.tile.depth
+
+    @property
+    def reads_at_once(self) -> int:
+        """Pieces of an operand, or blocks' partial sums."""
+        values = self.tile.rows * (self.tile.units if self.multiplies_own else self.piece_depth)
+        is_packed = self.stage.precision == "half" and self.exchange == "counted" and not self.multiplies_own
+        return max(1, READ_REGISTERS * (1 + is_packed) * self.threads // values)
+
+    @property
+    def readable_padding(self) -> int:
+        """Past an operand's end lie zeros, but no tags."""
+        return 0 if self.exchange == "polled" else self.message_pitch - self.stage.shape.depth
+
+    @property
+    def padded_operand_gates(self) -> int:
+        return next_power_of_two(self.stage.shape.operand_gates)
 
     @property
     def rounds_published(self) -> bool:
@@ -61,8 +85,7 @@ class Part(Constants):
 
     @cached_property
     def operand(self) -> Factor:
-        depth = _operand_pitch(self.stage, self.tile, self.method)
-        return Factor(depth, depth, is_rounded=self.rounds_published)
+        return Factor(self.message_pitch, self.message_pitch, is_rounded=self.rounds_published)
 
     @property
     def stored_weights(self) -> Factor:
@@ -78,16 +101,6 @@ class Part(Constants):
     def inputs(self) -> Factor:
         """Both x and the input weights."""
         return Factor(self.stage.input_size, self.stage.input_size)
-
-    @property
-    def dot_precision(self) -> str:
-        if self.backend != "cuda":
-            return "ieee"
-        return {"half": "ieee", "tf32": "tf32", "exact": "tf32x3"}[self.stage.precision]
-
-    @property
-    def widens_operands(self) -> bool:
-        return self.backend == "interpreter"  # it cannot multiply bfloat16
 
     @property
     def trap(self) -> str:
@@ -106,10 +119,41 @@ class Parts(Constants):
 
 
 def parts_of(stages: tuple[Stage, ...], plan: PortablePlan, device: Device) -> tuple[Part, ...]:
-    waits = plan.method == "resident" and plan.blocks > 1
-    parts = []
-    for index, stage in enumerate(stages):
-        other_stage, other_tile = stages[index - 1], plan.tiles[index - 1]  # the stage itself, without a projection
-        pitch = _operand_pitch(other_stage, other_tile, plan.method)
-        parts.append(Part(stage, plan.tiles[index], plan.method, other_tile.blocks, pitch, waits, device.backend))
-    return tuple(parts)
+    pitches = [_message_pitch(stage, tile, plan) for stage, tile in zip(stages, plan.tiles, strict=True)]
+    return tuple(
+        Part(
+            precision=stage.precision,
+            backend=device.backend,
+            stage=stage,
+            tile=plan.tiles[index],
+            method=plan.method,
+            producers=plan.tiles[index - 1].blocks,  # without a projection, the stage before is the stage itself
+            message_pitch=pitches[index],
+            published_pitch=pitches[index - 1],
+            exchange=plan.exchange,
+            multiplies_own=plan.multiplies_own,
+            threads=32 * plan.warps,
+        )
+        for index, stage in enumerate(stages)
+    )
+
+
+@cache
+def placeholder(dtype: torch.dtype, where: torch.device) -> Tensor:
+    """Stands for a buffer that a call never touches, so that it runs the same compiled kernel."""
+    return torch.empty(0, dtype=dtype, device=where)
+
+
+def parked_states(stage: Stage, sweep: Sweep, is_needed: bool) -> Tensor:
+    """Room for the states between launches, [directions, batch, states, width]."""
+    unused = placeholder(torch.float32, sweep.weights[0].weight_hh.device)
+    size = stage.directions * sweep.sequences.batch * stage.cell.states * stage.width
+    return unused.new_empty(size) if is_needed else unused
+
+
+def initial_output(stage: Stage, sweep: Sweep) -> Tensor | None:
+    """The stage's first operand, [directions, batch, depth], unless that is zero."""
+    if not stage.opens or stage.backward or sweep.entering[0] is None:
+        return None
+    slots = slice(sweep.first_slot, sweep.first_slot + stage.directions)
+    return sweep.entering[0].view(-1, sweep.sequences.batch, stage.shape.depth)[slots]

@@ -4,10 +4,30 @@ They are the left operand, [gates * units, depth], so that a narrow batch wastes
 results to occupy its warps, they split the contraction, which is then a leading axis of both operands.
 """
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 
+from ostinato.kernels.launch import Constants
 from ostinato.kernels.values import Value, Values
+from ostinato.layer import Precision
+
+
+@dataclass(frozen=True, repr=False)
+class Arithmetic(Constants):
+    precision: Precision
+    backend: str
+
+    @property
+    def dot_precision(self) -> str:
+        if self.backend != "cuda":
+            return "ieee"
+        return {"half": "ieee", "tf32": "tf32", "exact": "tf32x3"}[self.precision]
+
+    @property
+    def widens_operands(self) -> bool:
+        return self.backend == "interpreter"  # it cannot multiply bfloat16
 
 
 @triton.jit
@@ -18,15 +38,23 @@ def round_to_tf32(values: Value) -> Value:
 
 
 @triton.jit
-def _load_factor(address: Value, mask: Value, depth: Value, FACTOR: tl.constexpr, PART: tl.constexpr) -> Value:
-    if FACTOR.depth % PART.piece_depth != 0:
-        mask &= depth < FACTOR.depth
-    values = tl.load(address, mask, 0, cache_modifier=".cg")  # other blocks may have written it in this launch
+def to_published(values: Value, PART: tl.constexpr) -> Value:
+    return round_to_tf32(values) if PART.rounds_published else values
+
+
+@triton.jit
+def load_factor(address: Value, mask: Value, IS_ROUNDED: tl.constexpr, PART: tl.constexpr) -> Value:
+    values = tl.load(address, mask, 0, cache_modifier=".cg")
     if PART.widens_operands:
         values = values.to(tl.float32)
-    if PART.dot_precision == "tf32" and not FACTOR.is_rounded:
+    if PART.dot_precision == "tf32" and not IS_ROUNDED:
         values = round_to_tf32(values)
     return values
+
+
+@triton.jit
+def _within(mask: Value, depth: Value, FACTOR: tl.constexpr, PART: tl.constexpr) -> Value:
+    return mask & (depth < FACTOR.depth) if FACTOR.depth % PART.piece_depth != 0 else mask
 
 
 @triton.jit
@@ -38,22 +66,23 @@ def _depths(start: Value, PART: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _weight_piece(matrix: Value, first_unit: Value, start: Value, WEIGHTS: tl.constexpr, PART: tl.constexpr) -> Value:
-    result = tl.arange(0, PART.padded_gates * PART.tile.units)[:, None]
-    gate, unit = result // PART.tile.units, first_unit + result % PART.tile.units
-    depth = tl.expand_dims(_depths(start, PART), -2)
-    row = matrix + (gate * PART.stage.width + unit).to(tl.int64) * WEIGHTS.row_stride
-    exists = (gate < PART.stage.shape.product_gates) & (unit < PART.stage.width)
-    return _load_factor(row + depth.to(tl.int64) * WEIGHTS.depth_stride, exists, depth, WEIGHTS, PART)
+def operand_depths(start: Value, PART: tl.constexpr) -> Value:
+    return tl.expand_dims(_depths(start, PART), -1)
 
 
 @triton.jit
-def _add_piece(
-    sums: Value, weights: Value, rows: Value, has_row: Value, start: Value, OPERAND: tl.constexpr, PART: tl.constexpr
-) -> Value:
-    depth = tl.expand_dims(_depths(start, PART), -1)
-    operand = _load_factor(tl.trans(rows) + depth, tl.trans(has_row), depth, OPERAND, PART)
-    return tl.dot(weights, operand, sums, input_precision=PART.dot_precision)
+def _weight_piece(matrix: Value, block: Value, start: Value, WEIGHTS: tl.constexpr, PART: tl.constexpr) -> Value:
+    result = tl.arange(0, PART.padded_gates * PART.tile.units)[:, None]
+    gate, unit = result // PART.tile.units, block * PART.tile.units + result % PART.tile.units
+    depth = tl.expand_dims(_depths(start, PART), -2)
+    row = matrix + (gate * PART.stage.width + unit).to(tl.int64) * WEIGHTS.row_stride
+    exists = _within((gate < PART.stage.shape.product_gates) & (unit < PART.stage.width), depth, WEIGHTS, PART)
+    return load_factor(row + depth.to(tl.int64) * WEIGHTS.depth_stride, exists, WEIGHTS.is_rounded, PART)
+
+
+@triton.jit
+def add_product(sums: Value, weights: Value, operand: Value, PART: tl.constexpr) -> Value:
+    return tl.dot(weights, operand.to(weights.dtype), sums, input_precision=PART.dot_precision)
 
 
 @triton.jit
@@ -70,7 +99,7 @@ def no_sums(PART: tl.constexpr) -> Value:
 def add_streamed(
     sums: Value,
     matrix: Value,
-    first_unit: Value,
+    block: Value,
     rows: Value,
     has_row: Value,
     WEIGHTS: tl.constexpr,
@@ -79,25 +108,54 @@ def add_streamed(
 ) -> Value:
     """`rows` is a column with the address of each sequence's operand."""
     for start in range(0, WEIGHTS.depth, PART.piece_depth):
-        weights = _weight_piece(matrix, first_unit, start, WEIGHTS, PART)
-        sums = _add_piece(sums, weights, rows, has_row, start, OPERAND, PART)
+        weights, depth = _weight_piece(matrix, block, start, WEIGHTS, PART), operand_depths(start, PART)
+        operand = load_factor(
+            tl.trans(rows) + depth, _within(tl.trans(has_row), depth, OPERAND, PART), OPERAND.is_rounded, PART
+        )
+        sums = add_product(sums, weights, operand, PART)
     return sums
 
 
 @triton.jit
-def load_resident(matrix: Value, first_unit: Value, PART: tl.constexpr) -> Values:
-    """A block's weights, in pieces that any depth fills without much padding."""
+def load_by_result(matrix: Value, block: Value, PART: tl.constexpr) -> Values:
+    """The weights that make a block's products, in pieces that any depth fills without much padding."""
     pieces = ()
     for start in tl.static_range(0, PART.weights.depth, PART.piece_depth):
-        pieces += (_weight_piece(matrix, first_unit, start, PART.weights, PART),)
+        pieces += (_weight_piece(matrix, block, start, PART.weights, PART),)
     return pieces
 
 
 @triton.jit
-def add_resident(sums: Value, pieces: Values, rows: Value, has_row: Value, PART: tl.constexpr) -> Value:
-    for piece in tl.static_range(len(pieces)):
-        sums = _add_piece(sums, pieces[piece], rows, has_row, piece * PART.piece_depth, PART.operand, PART)
-    return sums
+def load_by_operand(matrix: Value, block: Value, PART: tl.constexpr) -> Values:
+    """Backward, the weights that multiply a block's `own_operand`, in pieces of `tile.depth` results."""
+    WIDTH: tl.constexpr = PART.stage.width
+    depth = tl.arange(0, PART.padded_operand_gates * PART.tile.units)[None, :]
+    gate, unit = depth % PART.padded_operand_gates, block * PART.tile.units + depth // PART.padded_operand_gates
+    rows, exists = matrix + (gate * WIDTH + unit) * WIDTH, (gate < PART.stage.shape.operand_gates) & (unit < WIDTH)
+    pieces = ()
+    for start in tl.static_range(0, WIDTH, PART.tile.depth):
+        result = start + tl.arange(0, PART.tile.depth)[:, None]
+        pieces += (load_factor(rows + result, exists & (result < WIDTH), False, PART),)
+    return pieces
+
+
+@triton.jit
+def _interleave(tensors: Values) -> Value:
+    if len(tensors) == 1:
+        joined = tensors[0]
+    else:
+        joined = tl.interleave(_interleave(tensors[0::2]), _interleave(tensors[1::2]))
+    return joined
+
+
+@triton.jit
+def own_operand(gates: Values, units: Value, PART: tl.constexpr) -> Value:
+    """[units * gates, sequences], from a tensor [sequences, units] for each gate."""
+    gates = [tl.where(units < PART.stage.width, to_published(values, PART), 0.0) for values in gates]
+    if not PART.widens_operands:
+        gates = [values.to(PART.stage.dtype) for values in gates]
+    gates += (tl.zeros_like(gates[0]),) * (PART.padded_operand_gates - len(gates))
+    return tl.trans(_interleave(gates))
 
 
 @triton.jit

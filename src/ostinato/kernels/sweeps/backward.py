@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ostinato.kernels.sweeps.places import Place, load_vectors, row_start, zeros_over
-from ostinato.kernels.values import Fields, Value, Values
+from ostinato.kernels.sweeps.places import Place, load_vectors, row_start, statistics_of, zeros_over
+from ostinato.kernels.values import Fields, Value, Values, store_rounded
 from ostinato.layer import SECTION_ALIGNMENT
 
 SECTION = tl.constexpr(SECTION_ALIGNMENT)
@@ -21,7 +21,7 @@ def unit_values(args: Fields, direction: Value, sequence: Value, units: Value, S
 
 @triton.jit
 def sources(args: Fields, direction: Value, row: Value, units: Value, STAGE: tl.constexpr) -> Values:
-    """The slots, the states that the cell reads, and whichever gradients the output and the histories have."""
+    """The slots, the states that the cell reads, any gradients of the output and histories, and the statistics."""
     record = row_start(args.record, row, direction, STAGE.record_pitch, STAGE) + units
     addresses = ()
     for slot in tl.static_range(STAGE.cell.slots):
@@ -33,7 +33,7 @@ def sources(args: Fields, direction: Value, row: Value, units: Value, STAGE: tl.
     for index in tl.static_range(STAGE.cell.states):
         if args.histories[index] is not None:
             addresses += (row_start(args.histories[index], row, direction, STAGE.width, STAGE) + units,)
-    return addresses
+    return addresses + statistics_of(args, direction, row, STAGE)
 
 
 @triton.jit
@@ -46,7 +46,8 @@ def prepare(loaded: Values, sums: Values, across: Values, STAGE: tl.constexpr) -
     states = values[SLOTS - STAGE.first_read_state : SAVED]  # a slot stands in for an output that nothing reads
     pre = values[:SLOTS]
     pre += sums[SLOTS + STAGE.cell.vectors :]
-    return STAGE.cell.slopes(pre, states, MATH, across, STAGE), values[SAVED:]
+    GIVEN: tl.constexpr = len(loaded) - STAGE.cell.statistics
+    return STAGE.cell.slopes(pre, states, values[GIVEN:], MATH, across, STAGE), values[SAVED:GIVEN]
 
 
 @triton.jit
@@ -92,7 +93,7 @@ def write(
     new_sums = ()
     for slot in tl.static_range(len(slots)):
         if slot < STAGE.cell.slots:
-            tl.store(gradients + (STAGE.slots_column + slot * STAGE.width), slots[slot], mask)
+            store_rounded(gradients + (STAGE.slots_column + slot * STAGE.width), slots[slot], mask)
         new_sums += (sums[slot] + slots[slot],)
     return new_sums + sums[len(slots) :]
 

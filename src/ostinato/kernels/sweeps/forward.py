@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ostinato.kernels.sweeps.places import Place, load_vectors, of_direction, row_start, zeros_over
-from ostinato.kernels.values import Fields, Value, Values
+from ostinato.kernels.sweeps.places import Place, load_vectors, of_direction, row_start, statistics_of, zeros_over
+from ostinato.kernels.values import Fields, Value, Values, store_rounded
 
 
 @triton.jit
@@ -69,26 +69,27 @@ def advance(
         else:
             slots += (partial[slot],)
     MATH: tl.constexpr = STAGE.math
-    after = STAGE.cell.step(slots, before, MATH, across, STAGE)
-    after = [state.broadcast_to(states[0].shape) for state in after]
+    stepped = STAGE.cell.step(slots, before, MATH, across, STAGE)
+    after = [state.broadcast_to(states[0].shape) for state in stepped[: STAGE.cell.states]]
     if args.lengths is not None or args.offsets is not None or STAGE.overruns:
         held = ()
         for index in tl.static_range(STAGE.cell.states):
             held += (tl.where(place.active, after[index], states[index]),)
         after = held
-    return after, (after[0],), (slots, before, after, after[STAGE.cell.output])
+    return after, (after[0],), (slots, before + stepped[STAGE.cell.states :], after, after[STAGE.cell.output])
 
 
 @triton.jit
 def blank_results(zeros: Value, STAGE: tl.constexpr) -> Values:
-    return (zeros,) * STAGE.cell.slots, (zeros,) * STAGE.cell.states, (zeros,) * STAGE.cell.states, zeros
+    STATES: tl.constexpr = STAGE.cell.states
+    return (zeros,) * STAGE.cell.slots, (zeros,) * (STATES + STAGE.cell.statistics), (zeros,) * STATES, zeros
 
 
 @triton.jit
 def write(
     args: Fields, direction: Value, place: Place, units: Value, results: Values, biases: Values, STAGE: tl.constexpr
 ) -> Values:
-    slots, before, after, output = results
+    slots, before, after, output = results  # the statistics follow the states in `before`
     mask, active_mask = place.exists & (units < STAGE.width), place.active & (units < STAGE.width)
     previous_output = before[0]
     if args.lengths is not None:
@@ -96,19 +97,22 @@ def write(
         output = tl.where(place.active, output, 0.0)
         previous_output = tl.where(place.active, previous_output, 0.0)
     if args.output is not None:
-        tl.store(row_start(args.output, place.row, direction, STAGE.width, STAGE) + units, output, mask)
+        store_rounded(row_start(args.output, place.row, direction, STAGE.width, STAGE) + units, output, mask)
     for index in tl.static_range(STAGE.cell.states):
         if args.histories[index] is not None:
             history = row_start(args.histories[index], place.row, direction, STAGE.width, STAGE)
-            tl.store(history + units, tl.where(place.active, after[index], 0.0), mask)
+            store_rounded(history + units, tl.where(place.active, after[index], 0.0), mask)
     if STAGE.saves:
         record = row_start(args.record, place.row, direction, STAGE.record_pitch, STAGE) + units
         for slot in tl.static_range(STAGE.cell.slots):
-            tl.store(record + (STAGE.slots_column + slot * STAGE.width), slots[slot], active_mask)
+            store_rounded(record + (STAGE.slots_column + slot * STAGE.width), slots[slot], active_mask)
         if STAGE.is_outer:
-            tl.store(record + STAGE.state_columns[0], previous_output, mask)
+            store_rounded(record + STAGE.state_columns[0], previous_output, mask)
         else:
-            tl.store(record + STAGE.unprojected_column, output, mask)
+            store_rounded(record + STAGE.unprojected_column, output, mask)
         for index in tl.static_range(1, STAGE.cell.states):
-            tl.store(record + STAGE.state_columns[index], before[index], active_mask)
+            store_rounded(record + STAGE.state_columns[index], before[index], active_mask)
+        statistics = statistics_of(args, direction, place.row, STAGE)
+        for index in tl.static_range(STAGE.cell.statistics):
+            tl.store(statistics[index] + 0 * units, before[STAGE.cell.states + index], place.active & (units == 0))
     return biases

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ostinato.kernels.values import Fields, Value, Values
+from ostinato.kernels.values import Fields, Value, Values, store_rounded
 from ostinato.sequences import Span
 
 
@@ -119,6 +119,24 @@ def load_all(addresses: Values, mask: Value) -> Values:
 
 
 @triton.jit
+def load_step(addresses: Values, place: Place, units: Value, STAGE: tl.constexpr) -> Values:
+    """What a sweep's `sources` point at. The statistics among them are columns."""
+    UNITWISE: tl.constexpr = len(addresses) - STAGE.cell.statistics * STAGE.backward
+    loaded = load_all(addresses[:UNITWISE], place.active & (units < STAGE.width))
+    return loaded + load_all(addresses[UNITWISE:], place.active)
+
+
+@triton.jit
+def statistics_of(args: Fields, direction: Value, row: Value, STAGE: tl.constexpr) -> Values:
+    """Their addresses in the record."""
+    addresses = ()
+    for index in tl.static_range(STAGE.cell.statistics):
+        first = row_start(args.record, row, direction, STAGE.record_pitch, STAGE) + STAGE.statistics_column
+        addresses += (first.to(tl.pointer_type(tl.float32)) + index,)
+    return addresses
+
+
+@triton.jit
 def load_vectors(args: Fields, direction: Value, units: Value, STAGE: tl.constexpr) -> Values:
     vectors = ()
     for index in tl.static_range(STAGE.cell.vectors):
@@ -158,4 +176,4 @@ def leave(args: Fields, direction: Value, sequence: Value, units: Value, states:
     offsets, mask = state_place(args, direction, sequence, units, STAGE)
     for index in tl.static_range(STAGE.cell.states):
         if args.leaving[index] is not None:
-            tl.store(args.leaving[index] + offsets, states[index], mask)
+            store_rounded(args.leaving[index] + offsets, states[index], mask)

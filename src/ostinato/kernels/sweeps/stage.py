@@ -38,6 +38,7 @@ class Stage(Constants):
     slots_column: int
     state_columns: tuple[int, ...]
     unprojected_column: int
+    statistics_column: int
     dtype: Any
     precision: Precision
     math: str
@@ -68,9 +69,6 @@ class Stage(Constants):
     def rounds(self) -> int:
         return self.cell.backward_rounds if self.backward else self.cell.forward_rounds
 
-    def units_in(self, block: int) -> int:
-        return min(self.block_units, self.width - block * self.block_units)
-
     def gate_of_slot(self, slot: int) -> int:
         """The gate whose recurrent product a slot holds, or -1."""
         return self.cell.recurrent_slots.index(slot) if slot in self.cell.recurrent_slots else -1
@@ -95,6 +93,7 @@ def stages_of(layer: Layer, problem: Problem, device: Device, fuses_input: bool,
             slots_column=record.projected if shape.is_projection else 0,
             state_columns=record.states,
             unprojected_column=record.unprojected,
+            statistics_column=record.statistics,
             dtype=DTYPES[layer.dtype],
             precision=layer.precision,
             math="portable" if device.backend != "cuda" else "accurate" if accurate else "quick",

@@ -1,4 +1,4 @@
-"""Launching the plain-Triton scan."""
+"""Launching the plain-Triton scan a step at a time."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,22 +8,15 @@ import torch
 from torch import Tensor
 
 from ostinato.kernels.launch import Kernel
+from ostinato.kernels.portable.block import Turn
 from ostinato.kernels.portable.copy import COPIED_TILE, copy_weights
-from ostinato.kernels.portable.parts import Part, Parts, parts_of
-from ostinato.kernels.portable.scan import COUNTER_STRIDE, portable_scan
-from ostinato.kernels.sweeps.stage import (
-    Arguments,
-    arguments_of,
-    input_matrices_of,
-    matrices_of,
-    new_bias_sums,
-    stages_of,
-)
+from ostinato.kernels.portable.parts import Part, initial_output, parked_states, parts_of, placeholder
+from ostinato.kernels.portable.stepwise import stepwise_scan
+from ostinato.kernels.sweeps.stage import arguments_of, input_matrices_of, matrices_of, new_bias_sums, stages_of
 from ostinato.layer import Layer, Sweep
 from ostinato.matmul import matmul
 from ostinato.plan import Device, PortablePlan, Problem
 from ostinato.plan.problem import ceil_div
-from ostinato.sequences import Span
 
 
 class Link(NamedTuple):
@@ -36,25 +29,12 @@ class Link(NamedTuple):
     operands: Tensor  # [2, directions, batch, pitch]
     published: Tensor
     publications: int  # later ones have no reader
-    operand_counters: Tensor | None
-    published_counters: Tensor | None
-    parked: Tensor  # [directions, batch, states, width]
-
-
-class Turn(NamedTuple):
-    """The steps of a span that one launch runs."""
-
-    first: int
-    last: int
-    teams: int
+    parked: Tensor
 
 
 @cache
-def _scan_kernel(parts: tuple[Part, ...], warps: int, pipelining: int, device: Device) -> Kernel:
-    constants = Parts(parts, len(parts), sum(part.tile.blocks for part in parts))
-    return Kernel(
-        portable_scan, constants, device, num_warps=warps, num_stages=pipelining, launch_cooperative_grid=parts[0].waits
-    )
+def _scan_kernel(part: Part, warps: int, pipelining: int, device: Device) -> Kernel:
+    return Kernel(stepwise_scan, part, device, num_warps=warps, num_stages=pipelining)
 
 
 @cache
@@ -62,59 +42,37 @@ def _copy_kernel(part: Part, device: Device) -> Kernel:
     return Kernel(copy_weights, part, device, num_warps=4)
 
 
-@cache
-def _placeholder(dtype: torch.dtype, where: torch.device) -> Tensor:
-    """Stands for a buffer that a one-step call never touches, so that it runs the same compiled kernel."""
-    return torch.empty(0, dtype=dtype, device=where)
-
-
-class PortableScan:
+class StepwiseScan:
     def __init__(self, layer: Layer, problem: Problem, plan: PortablePlan, device: Device, saves: bool) -> None:
         self.layer = layer
-        self.plan = plan
+        self.teams = plan.teams
         self.fuses_input = plan.fuses_input
         self.device = device
-        self.stages = stages_of(layer, problem, device, plan.fuses_input, saves)
-        self.parts = parts_of(self.stages, plan, device)
-        # The interpreter runs blocks one after another, so it takes even the persistent kernel a step at a time.
-        self.in_one_launch = plan.method == "resident" and device.backend != "interpreter"
-        launches = [self.parts] if self.in_one_launch else [(part,) for part in self.parts]
-        self.kernels = [_scan_kernel(launch, plan.warps, plan.pipelining, device) for launch in launches]
-        self.grids = [
-            (plan.teams * sum(part.tile.blocks for part in launch), layer.directions, 1) for launch in launches
-        ]
-        self.batch_tiles = ceil_div(problem.batch, plan.tiles[0].rows)
+        self.parts = parts_of(stages_of(layer, problem, device, plan.fuses_input, saves), plan, device)
+        self.kernels = [_scan_kernel(part, plan.warps, plan.pipelining, device) for part in self.parts]
 
     def __call__(self, sweep: Sweep) -> Tensor | None:
         where = sweep.weights[0].weight_hh.device
-        initial_gradient = sweep.leaving[0] if self.stages[0].backward else None
-        bias_sums = new_bias_sums(self.layer, sweep, self.batch_tiles)
-        arguments = tuple([arguments_of(stage, sweep, bias_sums) for stage in self.stages])
+        initial_gradient = sweep.leaving[0] if self.parts[0].stage.backward else None
+        bias_sums = new_bias_sums(self.layer, sweep, self.teams)
         matrices = [self._matrices(part, sweep) for part in self.parts]
         for span in sweep.spans:
-            links = self._links(sweep, matrices, span.steps + (initial_gradient is not None), where)
-            if self.in_one_launch:
-                self.kernels[0](self.grids[0], where, arguments, links, Turn(0, span.steps, self.plan.teams), span)
-            else:
-                self._launch_each_step(arguments, links, span, where)
+            links, stages = self._links(sweep, matrices, span.steps + (initial_gradient is not None), where), []
+            for part, kernel, link in zip(self.parts, self.kernels, links, strict=True):
+                grid = (self.teams * part.tile.blocks, self.layer.directions, 1)
+                launch = kernel.bind(
+                    grid, where, (arguments_of(part.stage, sweep, bias_sums), link), (Turn(0, 0, 0), span)
+                )
+                stages.append((self._multiplier(part, link), launch))
+            for step in range(span.steps):
+                turn = Turn(step, step + 1, span.steps)
+                for multiply, launch in stages:
+                    if multiply:
+                        multiply(step)
+                    launch(turn, span)
             if initial_gradient is not None:
                 self._add_last_product(sweep, links[0].operands[span.steps % 2], initial_gradient)
         return bias_sums
-
-    def _launch_each_step(
-        self, arguments: tuple[Arguments, ...], links: tuple[Link, ...], span: Span, where: torch.device
-    ) -> None:
-        launchers = [
-            kernel.bind(grid, where, ((stage_arguments,), (link,)), (Turn(0, 1, self.plan.teams), span))
-            for kernel, grid, stage_arguments, link in zip(self.kernels, self.grids, arguments, links, strict=True)
-        ]
-        multipliers = [self._multiplier(part, link) for part, link in zip(self.parts, links, strict=True)]
-        for step in range(span.steps):
-            turn = Turn(step, step + 1, self.plan.teams)
-            for multiply, launch in zip(multipliers, launchers, strict=True):
-                if multiply:
-                    multiply(step)
-                launch(turn, span)
 
     def _multiplier(self, part: Part, link: Link) -> Callable[[int], None] | None:
         """Makes a step's products by library calls, if the kernel does not."""
@@ -142,36 +100,29 @@ class PortableScan:
             )
 
     def _links(
-        self, sweep: Sweep, matrices: list[tuple[Tensor, ...]], rounds: int, where: torch.device
+        self, sweep: Sweep, matrices: list[tuple[Tensor, ...]], publications: int, where: torch.device
     ) -> tuple[Link, ...]:
         directions, batch = self.layer.directions, sweep.sequences.batch
-        operands = [self._operand_buffers(part, sweep, rounds, where) for part in self.parts]
-        counter_size = self.batch_tiles * directions * COUNTER_STRIDE.value
-        counters = [
-            torch.zeros(counter_size, dtype=torch.int32, device=where) if part.waits else None for part in self.parts
-        ]
+        operands = [self._operand_buffers(part, sweep, publications, where) for part in self.parts]
         links = []
         for index, part in enumerate(self.parts):
-            stage, parked = part.stage, _placeholder(torch.float32, where)
-            if sweep.sequences.steps > 1 and not self.in_one_launch:
-                parked = parked.new_empty(directions * batch * stage.cell.states * stage.width)
+            stage, parked = part.stage, parked_states(part.stage, sweep, sweep.sequences.steps > 1)
             reads_in_place = part.method == "direct" and stage.opens and not stage.backward
             first_operand, products = sweep.entering[0] if reads_in_place else None, None
             if part.method == "library":
                 products = operands[index].new_empty(directions, batch, part.products_pitch)
-            buffers = (operands[index], operands[index - 1], rounds, counters[index], counters[index - 1], parked)
+            buffers = (operands[index], operands[index - 1], publications, parked)
             links.append(Link(matrices[index], input_matrices_of(stage, sweep), first_operand, products, *buffers))
         return tuple(links)
 
-    def _operand_buffers(self, part: Part, sweep: Sweep, rounds: int, where: torch.device) -> Tensor:
+    def _operand_buffers(self, part: Part, sweep: Sweep, publications: int, where: torch.device) -> Tensor:
         stage, directions, batch = part.stage, self.layer.directions, sweep.sequences.batch
-        unused, shape = _placeholder(self.layer.dtype, where), (2, directions, batch, part.operand.row_stride)
+        unused, shape = placeholder(self.layer.dtype, where), (2, directions, batch, part.operand.row_stride)
         if part.method == "direct":
-            return unused.new_empty(shape) if rounds > 1 or not stage.opens else unused
+            return unused.new_empty(shape) if publications > 1 or not stage.opens else unused
         buffers = unused.new_zeros(shape)
-        if stage.opens and not stage.backward and (initial := sweep.entering[0]) is not None:
-            depth = stage.shape.depth
-            buffers[0, :, :, :depth] = initial.view(-1, batch, depth)[sweep.first_slot : sweep.first_slot + directions]
+        if (initial := initial_output(stage, sweep)) is not None:
+            buffers[0, :, :, : initial.shape[-1]] = initial
         return buffers
 
     def _matrices(self, part: Part, sweep: Sweep) -> tuple[Tensor, ...]:

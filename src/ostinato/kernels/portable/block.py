@@ -1,0 +1,97 @@
+"""What the two plain-Triton scans share: a block's part of the work, and its states between launches."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ostinato.kernels.sweeps.backward import add_bias_sums
+from ostinato.kernels.sweeps.places import Place, enter, leave, load_all, load_step, request_place, settle_place
+from ostinato.kernels.values import Fields, Value, Values
+from ostinato.sequences import Span
+
+
+class Turn(NamedTuple):
+    """The steps of a span that one launch runs."""
+
+    first: int
+    last: int
+    end: int  # of the last launch
+
+
+class Where(NamedTuple):
+    """Some units of a tile of sequences."""
+
+    direction: Value
+    sequence: Value  # a column
+    units: Value  # a row
+    block: Value
+    tile: Value
+
+
+@triton.jit
+def locate(block: Value, tile: Value, PART: tl.constexpr) -> Where:
+    sequence = tile * PART.tile.rows + tl.arange(0, PART.tile.rows)[:, None]
+    units = block * PART.tile.units + tl.arange(0, PART.tile.units)[None, :]
+    return Where(tl.program_id(1), sequence, units, block, tile)
+
+
+@triton.jit
+def place_of(args: Fields, where: Where, span: Span, step: Value, STAGE: tl.constexpr) -> Place:
+    request = request_place(args, where.direction, span, step, where.sequence, STAGE)
+    return settle_place(args, where.direction, request, STAGE)
+
+
+@triton.jit
+def load_sources(args: Fields, where: Where, place: Place, STAGE: tl.constexpr) -> Values:
+    sources = STAGE.sweep.sources(args, where.direction, place.row, where.units, STAGE)
+    return load_step(sources, place, where.units, STAGE)
+
+
+@triton.jit
+def buffer_rows(buffers: Value, index: Value, args: Fields, where: Where, PITCH: tl.constexpr) -> Value:
+    """Each sequence's address in one of some buffers [directions, batch, PITCH]."""
+    return buffers + ((index * tl.num_programs(1) + where.direction).to(tl.int64) * args.batch + where.sequence) * PITCH
+
+
+@triton.jit
+def _parked_states(args: Fields, parked: Value, where: Where, STAGE: tl.constexpr) -> Values:
+    """Where the float32 states rest between launches, and their mask."""
+    first = buffer_rows(parked, 0, args, where, STAGE.cell.states * STAGE.width) + where.units
+    addresses = ()
+    for index in tl.static_range(STAGE.cell.states):
+        addresses += (first + index * STAGE.width,)
+    return addresses, (where.sequence < args.batch) & (where.units < STAGE.width)
+
+
+@triton.jit
+def resume(args: Fields, parked: Value, turn: Turn, where: Where, STAGE: tl.constexpr) -> Values:
+    if turn.first == 0:
+        states = enter(args, where.direction, where.sequence, where.units, STAGE)
+    else:
+        addresses, mask = _parked_states(args, parked, where, STAGE)
+        states = load_all(addresses, mask)
+    return states
+
+
+@triton.jit
+def suspend(
+    args: Fields,
+    parked: Value,
+    turn: Turn,
+    span: Span,
+    where: Where,
+    states: Values,
+    unit_values: Values,
+    STAGE: tl.constexpr,
+) -> None:
+    if args.bias_sums is not None:
+        sums = [tl.sum(values, 0, keep_dims=True) for values in unit_values]
+        continues = where.units * 0 + span.first + turn.first > 0
+        add_bias_sums(args, where.direction, where.tile, where.units, sums, continues, STAGE)
+    if turn.last == turn.end:
+        leave(args, where.direction, where.sequence, where.units, states, STAGE)
+    else:
+        addresses, mask = _parked_states(args, parked, where, STAGE)
+        for index in tl.static_range(STAGE.cell.states):
+            tl.store(addresses[index], states[index], mask)
