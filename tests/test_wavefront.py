@@ -15,7 +15,10 @@ from support.variants import DEVICES
     ("algorithm", "case"),
     [
         ("persistent", Case("gru", layers=3, layout="both", batch_first=True, dropout=0.3)),
-        ("persistent", Case("tanh", layers=3, trains=False, initial_states=False, dtype=torch.float16)),
+        (
+            "persistent",
+            Case("tanh", layers=3, layout="packed", trains=False, initial_states=False, dtype=torch.float16),
+        ),
         ("stepwise", Case(layers=2, steps=3, proj_size=5, input_size=16, skip_input=True, gradients="states")),
     ],
     ids=str,
@@ -42,7 +45,6 @@ def test_a_long_narrow_stack_overlaps():
     [
         {"steps": 20},
         {"batch": 4000},
-        {"layout": "packed"},
         {"algorithm": "persistent"},
         {"num_layers": 1},
         {"bidirectional": True},

@@ -1,5 +1,8 @@
 """Where the row of (step, sequence) lies in a batch, and which rows count."""
 
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -46,6 +49,7 @@ class Sequences(NamedTuple):
     resets: Tensor | None = None  # bool [rows]
     offsets: Tensor | None = None  # int64 [steps + 1]
     caller_rows: Tensor | None = None  # int64 [batch]: where the caller had each sequence before packing sorted it
+    host_offsets: Sequence[int] | None = None
 
     @classmethod
     def padded(
@@ -56,19 +60,21 @@ class Sequences(NamedTuple):
 
     @classmethod
     def packed(
-        cls, batch_sizes: Tensor, caller_rows: Tensor | None, device: torch.device, batch: int = 0
+        cls, batch_sizes: list[int], caller_rows: Tensor | None, device: torch.device, batch: int = 0
     ) -> "Sequences":
         """`batch` is needed only if there are empty sequences, which come last."""
-        offsets = torch.nn.functional.pad(batch_sizes.cumsum(0), (1, 0))
-        batch, rows = batch or int(offsets[1]), int(offsets[-1])
-        return cls(len(batch_sizes), batch, rows, 0, 1, None, None, send_to(offsets, device), caller_rows)
+        offsets = array("q", accumulate(batch_sizes, initial=0))
+        sent = send_to(torch.frombuffer(offsets, dtype=torch.int64), device)
+        return cls(len(batch_sizes), batch or offsets[1], offsets[-1], 0, 1, None, None, sent, caller_rows, offsets)
 
     @property
     def layout(self) -> str:
         return "packed" if self.offsets is not None else "dense" if self.lengths is None else "lengths"
 
     def rows_in(self, span: Span) -> Rows:
-        """Of padded data."""
+        if self.host_offsets:
+            first = self.host_offsets[span.first]
+            return Rows(first, self.host_offsets[span.first + span.steps] - first)
         if self.step_stride == self.batch:
             return Rows(span.first * self.batch, span.steps * self.batch)
         return Rows(span.first, span.steps, self.batch, self.batch_stride)

@@ -214,7 +214,7 @@ def _built_in_case(draw, stratum, precision, turn):
         skip_input=skip_input,
         # At a bound the slope jumps, so a gradient there would be right or wrong by luck.
         cell_clip=(-0.4, 0.7) if cell == "lstm" and not trains and draw.random() < 0.5 else None,
-        layout=LAYOUTS[turn % (4 if stratum.may_overlap else 5)],
+        layout=LAYOUTS[turn % 5],
         initial_states=draw.random() < 0.65,
         gradients=draw.choices(("all", "output", "states"), (5, 4, 0 if is_long else 1))[0],
         trains=trains,

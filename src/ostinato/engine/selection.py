@@ -182,7 +182,7 @@ class Stack:
         problems = [self._problem(layer, backward) for layer in self.layers]
         separate = Schedule([self._candidates(*pair) for pair in zip(self.layers, problems, strict=True)])
         is_plain = not (network.bidirectional or network.reverse or network.all_states or network.cell.noise)
-        if device is None or network.num_layers == 1 or program.layout == "packed" or not is_plain:
+        if device is None or network.num_layers == 1 or not is_plain:
             return separate
         alone = [plan.microseconds for plan in separate.plans(network.num_layers)]
         # A forced "persistent" promises one launch a layer.

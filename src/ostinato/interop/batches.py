@@ -45,4 +45,4 @@ def _packed(x: Tensor, lengths: Lengths) -> Sequences:
     if steps * batch == rows:
         return Sequences.padded(steps, batch, False)
     batch_sizes = batch - checked.bincount().cumsum(0)[:-1]
-    return Sequences.packed(batch_sizes, None, x.device, batch)
+    return Sequences.packed(batch_sizes.tolist(), None, x.device, batch)

@@ -276,8 +276,8 @@ def _history_by_step(history: Tensor, request: Request) -> Tensor:
 
 
 def _packed_sequences(input: PackedSequence) -> Sequences:
-    sizes = input.batch_sizes
-    if not len(sizes) or sizes[-1] <= 0 or (sizes[1:] > sizes[:-1]).any() or sizes.sum() != len(input.data):
+    sizes = input.batch_sizes.tolist()
+    if not sizes or sizes[-1] <= 0 or sizes != sorted(sizes, reverse=True) or sum(sizes) != len(input.data):
         raise ArgumentError("input.batch_sizes must be positive, never rise, and sum to the rows of input.data")
     return Sequences.packed(sizes, input.sorted_indices, input.data.device)
 

@@ -42,6 +42,7 @@ class Setup:
     route: Route
     choice: Choice
     saves: bool
+    host_offsets: Sequence[int] | None = None
     members: int = 1  # of the batch, each with weight gradients of its own
     wanted: tuple[bool, ...] = ()  # among the gradients of (x, *initial states, *weights)
 
@@ -68,7 +69,8 @@ class Setup:
         offsets, seed, lengths, resets, caller_rows, x, *rest = tensors[: len(self.input_axes)]
         network, states = self.network, self.network.cell.states
         stride = self.batch if offsets is None else 0
-        sequences = Sequences(self.steps, self.batch, len(x), stride, 1, lengths, resets, offsets, caller_rows)
+        masks = lengths, resets, offsets, caller_rows, self.host_offsets
+        sequences = Sequences(self.steps, self.batch, len(x), stride, 1, *masks)
         shape = (network.num_layers * network.directions, self.batch)
         request = Request(network, sequences, x, rest[:states], rest[states:], shape, self.dropout)
         return call_of(request, self.route, self.choice, self.saves, seed), x, request.initial, request.weights
@@ -97,7 +99,8 @@ def run_transformed(request: Request, route: Route) -> Sequence[Tensor]:
     )
     # A batched tensor hides whether it needs a gradient.
     saves = torch.is_grad_enabled()
-    setup = Setup(network, sequences.steps, sequences.batch, request.dropout, route, current_choice(), saves)
+    sizes = sequences.steps, sequences.batch
+    setup = Setup(network, *sizes, request.dropout, route, current_choice(), saves, sequences.host_offsets)
     results = _forward_by_loop(setup, *tensors) if forward_ad._current_level >= 0 else Forward.apply(setup, *tensors)
     y, *final = results[: len(setup.data_axes)]
     shapes = network.state_result_shapes(x.shape[:-1], request.state_shape)
