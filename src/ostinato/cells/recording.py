@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ostinato.cells.definition import Cell, Tensors
 from ostinato.cells.graph import ZERO, Node, Nodes, as_mask, as_node, as_number, inputs
 from ostinato.cells.operations import OPERATIONS, REDUCTIONS, UnsupportedOperation
-from ostinato.engine.frames import untraced
+from ostinato.frames import untraced
 
 _READS_VALUES = ("__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy")
 # These change a value or its gradient without an operation that could be recorded.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ostinato.engine import phases
 from ostinato.engine.call import Call, Saved
-from ostinato.engine.frames import untraced
+from ostinato.frames import untraced
 
 
 def contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -1,6 +1,5 @@
 """Saying what would run, without running it."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from ostinato.engine import phases
 from ostinato.engine.call import Call
-from ostinato.engine.run import Request, program_of
+from ostinato.engine.run import Request, program_of, running_on
 from ostinato.engine.selection import Program, Route, stack_for
 from ostinato.plan import Plan
 
@@ -40,7 +39,7 @@ def explain_request(request: Request, route: Route) -> Explanation:
     program = program_of(request, route)
     if route.kind == "kernels" and program.batch:
         call = Call(stack_for(program), request.sequences, None, request.state_shape, request.returns_output)
-        with torch.cuda.device(request.x.device) if request.x.is_cuda else nullcontext(), torch.no_grad():
+        with running_on(request.x):
             rehearse(call, request)
     return explain_program(program, route, request.x.device)
 

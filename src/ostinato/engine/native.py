@@ -11,9 +11,9 @@ from torch import Tensor
 from ostinato.choice import Choice
 from ostinato.engine.autograd import differentiable_backward
 from ostinato.engine.dropout import Dropout
-from ostinato.engine.frames import untraced
 from ostinato.engine.run import Request, call_of, needs_gradients
 from ostinato.engine.selection import Route
+from ostinato.frames import untraced
 
 OPERATORS: dict[str, Any] = {"lstm": torch.lstm, "gru": torch.gru, "tanh": torch.rnn_tanh, "relu": torch.rnn_relu}
 CELL_OPERATORS: dict[str, Any] = {

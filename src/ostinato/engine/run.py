@@ -1,6 +1,7 @@
 """Running a checked call on our own algorithms, with autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,9 @@ from ostinato.engine import phases
 from ostinato.engine.autograd import Recurrence
 from ostinato.engine.call import Call, OptionalStates
 from ostinato.engine.dropout import Dropout
-from ostinato.engine.frames import untraced
 from ostinato.engine.selection import Program, Route, precision_of, stack_for
 from ostinato.errors import UnsupportedError
+from ostinato.frames import untraced
 from ostinato.network import Network
 from ostinato.sequences import Sequences
 
@@ -35,6 +36,13 @@ class Request(NamedTuple):
     @property
     def needs_seed(self) -> bool:
         return bool(self.dropout or self.network.cell.noise)
+
+
+@contextmanager
+def running_on(x: Tensor) -> Iterator[None]:
+    """What the phases expect around them."""
+    with torch.cuda.device(x.device) if x.is_cuda else nullcontext(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
 
 
 def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from ostinato.nn.checks import ArgumentError, checked_lengths
+from ostinato.checks import ArgumentError, checked_lengths
 from ostinato.sequences import Sequences
 
 DataLayout = Literal["time_major", "batch_major", "packed"]

@@ -1,7 +1,6 @@
 """The engine's three phases behind checked arguments."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
@@ -9,17 +8,17 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from ostinato import checks
+from ostinato.checks import ArgumentError
 from ostinato.choice import current_choice
 from ostinato.engine import phases
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.dropout import Dropout
 from ostinato.engine.explanation import Explanation, explain_program
-from ostinato.engine.run import Request, program_of
+from ostinato.engine.run import Request, program_of, running_on
 from ostinato.engine.selection import Route, route, stack_for
 from ostinato.interop.batches import DataLayout, Lengths, dimensions_of, sequences_of
 from ostinato.interop.description import Description, listed_weights, require_description
-from ostinato.nn import checks
-from ostinato.nn.checks import ArgumentError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -170,12 +169,6 @@ def backward_weights(
 
 def route_for(x: Tensor) -> Route:
     return route(current_choice().name, x.device, x.dtype, "separate phases")
-
-
-@contextmanager
-def running_on(x: Tensor) -> Iterator[None]:
-    with torch.cuda.device(x.device) if x.is_cuda else nullcontext(), torch.no_grad(), torch._C._DisableAutocast():
-        yield
 
 
 def _checked_states(

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from ostinato.checks import ArgumentError, require_tensor
 from ostinato.network import CELLS, Bias, Network, builtin_network, clip_bounds
-from ostinato.nn.checks import ArgumentError, require_tensor
 
 CellName = Literal["lstm", "gru", "tanh", "relu"]
 MODES = {cell.name: mode for mode, cell in CELLS.items()}

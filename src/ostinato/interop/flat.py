@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ostinato.checks import ArgumentError, require_tensor
 from ostinato.interop.description import Description, listed_weights
 from ostinato.network import BIAS_KINDS, WeightKey
-from ostinato.nn.checks import ArgumentError, require_tensor
 
 WeightLayout = Literal["cudnn", "miopen"]
 

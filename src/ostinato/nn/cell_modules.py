@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
-from ostinato.engine.frames import runs_eagerly, untraced
+from ostinato import checks
 from ostinato.engine.run import Request
+from ostinato.frames import runs_eagerly, untraced
 from ostinato.network import builtin_network
-from ostinato.nn import checks
 from ostinato.nn.familiar import run_if_familiar
 from ostinato.nn.serving import Prepared, as_fx_leaf, current_weights, is_transformed, route_for, serve
 from ostinato.sequences import Sequences

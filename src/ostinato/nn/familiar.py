@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ostinato.choice import current_choice
 from ostinato.engine.call import Call
-from ostinato.engine.frames import untraced
 from ostinato.engine.run import call_of, needs_gradients, run_call
 from ostinato.engine.selection import precision_of
+from ostinato.frames import untraced
 from ostinato.network import Network
 from ostinato.nn.serving import current_weights, is_transformed
 

@@ -11,11 +11,11 @@ from torch.compiler import is_compiling
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
-from ostinato.engine.frames import runs_eagerly, untraced
+from ostinato import checks
+from ostinato.checks import ArgumentError
 from ostinato.engine.run import Request
+from ostinato.frames import runs_eagerly, untraced
 from ostinato.network import Network, builtin_network, clip_bounds
-from ostinato.nn import checks
-from ostinato.nn.checks import ArgumentError
 from ostinato.nn.familiar import run_if_familiar
 from ostinato.nn.serving import Prepared, as_fx_leaf, current_weights, is_transformed, route_for, serve
 from ostinato.sequences import Sequences

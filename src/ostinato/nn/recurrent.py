@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ostinato.cells import Cell
 from ostinato.cells.freezing import freeze, thaw
 from ostinato.cells.tracing import trace
+from ostinato.checks import ArgumentError
 from ostinato.network import Bias
-from ostinato.nn.checks import ArgumentError
 from ostinato.nn.modules import SequenceModule
 
 

@@ -9,10 +9,10 @@ from torch.autograd import forward_ad
 from torch.fx import Proxy
 
 from ostinato.choice import current_choice
-from ostinato.engine.frames import is_between_graphs, runs_eagerly
 from ostinato.engine.native import run_native
 from ostinato.engine.run import Request, run
 from ostinato.engine.selection import Route, route
+from ostinato.frames import is_between_graphs, runs_eagerly
 from ostinato.tooling.transforms import run_transformed
 
 LOOP_WHEN_COMPILED = Route("loop", "PyTorch's operator is never chosen under torch.compile")

@@ -5,9 +5,9 @@ from functools import cache
 
 from torch import Tensor
 
+from ostinato import checks
 from ostinato.engine.run import Request
 from ostinato.network import Network, builtin_network
-from ostinato.nn import checks
 from ostinato.sequences import Sequences
 
 TO_JSON = {"(": "[", ")": "]", "'": '"', "True": "true", "False": "false", "None": "null", "inf": "Infinity"}

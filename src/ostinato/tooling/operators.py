@@ -14,9 +14,8 @@ from ostinato.choice import Choice
 from ostinato.engine import phases
 from ostinato.engine.autograd import contiguous
 from ostinato.engine.call import Call, Saved
-from ostinato.engine.run import Request, call_of
+from ostinato.engine.run import Request, call_of, running_on
 from ostinato.engine.selection import route
-from ostinato.interop.calls import running_on
 from ostinato.layer import Layer
 from ostinato.network import Network
 from ostinato.tooling.arguments import network_from, request_from

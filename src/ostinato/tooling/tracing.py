@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
 
+from ostinato import checks
 from ostinato.choice import current_choice
 from ostinato.engine.dropout import Dropout
 from ostinato.engine.run import needs_gradients
 from ostinato.errors import UnsupportedError
-from ostinato.nn import checks
 from ostinato.tooling.onnx import emit_nodes
 from ostinato.tooling.operators import recurrence
 

@@ -15,17 +15,16 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ostinato import checks
 from ostinato.choice import Choice, current_choice
 from ostinato.engine import phases
 from ostinato.engine.autograd import contiguous
 from ostinato.engine.call import Call, Saved
 from ostinato.engine.dropout import Dropout
-from ostinato.engine.frames import untraced
-from ostinato.engine.run import Request, call_of, run_empty
+from ostinato.engine.run import Request, call_of, run_empty, running_on
 from ostinato.engine.selection import Route
-from ostinato.interop.calls import running_on
+from ostinato.frames import untraced
 from ostinato.network import Network
-from ostinato.nn import checks
 from ostinato.sequences import MAX_ROWS, Sequences
 from ostinato.tooling.members import fold, unfold, weight_gradients
 

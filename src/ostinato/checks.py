@@ -1,4 +1,4 @@
-"""Checking a module's arguments before anything is launched.
+"""Checking a call's arguments before anything is launched.
 
 The exceptions have the types that `torch.nn` raises for the same mistakes.
 """

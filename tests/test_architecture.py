@@ -1,0 +1,30 @@
+"""Imports go one way."""
+
+import ast
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import ostinato
+
+PACKAGE = Path(ostinato.__file__).parent
+
+
+def imports_by_part():
+    parts = {path.stem for path in PACKAGE.iterdir()}
+    graph = {part: set() for part in parts}
+    for path in PACKAGE.rglob("*.py"):
+        own = Path(path.relative_to(PACKAGE).parts[0]).stem
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("ostinato"):
+                graph[own] |= {f"{node.module}.{alias.name}".split(".")[1] for alias in node.names} & (parts - {own})
+    return graph
+
+
+def test_no_part_imports_one_that_imports_it():
+    order = list(TopologicalSorter(imports_by_part()).static_order())  # raises on a cycle
+    documented = ["cells", "plan", "kernels", "engine", "tooling", "nn"]
+    assert [part for part in order if part in documented] == documented
+
+
+def test_the_oracle_shares_no_code():
+    assert imports_by_part()["reference"] == set()
