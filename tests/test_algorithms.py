@@ -12,6 +12,7 @@ from ostinato.engine.selection import route
 from support import variants
 from support.cases import CELLS, GRADIENTS, LAYOUTS, LOOP, Case, Trial, check
 from support.design import Design
+from support.standard import DEVICE
 
 CPU_PRECISIONS = ("exact", "float16", "bfloat16", "float64")  # a CPU has no TF32
 KERNELS = [pytest.param(name, marks=pytest.mark.interpreter) for name in ("persistent", "stepwise")]
@@ -71,6 +72,17 @@ def test_a_persistent_team_takes_several_tiles_in_turn(monkeypatch):
         assert trial.explain(choice).forward[0].teams == 2
     finally:
         route.cache_clear()
+
+
+@pytest.mark.parametrize("exchange", ["polled", "counted"])
+def test_each_exchange_between_persistent_blocks(exchange):
+    """Backward mails partial sums. On a GPU there are enough steps for blocks that do not wait to drift apart."""
+
+    def accepts(problem, plan):
+        return (plan.exchange, plan.multiplies_own) == (exchange, problem.backward)
+
+    case = Case("gru", hidden_size=75, batch=11, steps=4 if DEVICE == "cpu" else 200, device=DEVICE)
+    check(case, Choice("persistent", True, accepts))
 
 
 @pytest.mark.interpreter

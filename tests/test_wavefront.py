@@ -25,7 +25,10 @@ from support.variants import DEVICES
 )
 def test_overlapped_layers_match_the_oracle(algorithm, case):
     trial, choice = Trial(case), Choice(algorithm, chunks=2)
+    given = [*trial.leaves.values(), *trial.cotangents.values()]
+    before = [tensor.detach().clone() for tensor in given]
     trial.check(choice)
+    torch.testing.assert_close(given, before, rtol=0, atol=0, equal_nan=True)  # rounds overwrite their states
     assert "forward, the layers overlap in 2 chunks" in str(trial.explain(choice))
 
 
