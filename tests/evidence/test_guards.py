@@ -1,9 +1,10 @@
-"""The guard bands fire, and surround all that a kernel is given."""
+"""The guard bands fire, and surround all that a kernel is given. The planted faults still fit the source."""
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from evidence.plant_faults import FAULTS
 from ostinato import tape
 from support.fuzz_trials import FuzzTrial
 from support.fuzzing import Sample
@@ -70,3 +71,7 @@ def test_every_buffer_of_a_launch_is_guarded(variant):
         trial.run(variant.choice)
     assert launched
     assert not exposed
+
+
+def test_each_planted_fault_has_one_place_in_the_source():
+    assert [fault.name for fault in FAULTS if fault.occurrences() != 1] == []

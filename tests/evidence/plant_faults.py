@@ -1,0 +1,241 @@
+"""Plant faults, each in its own copy of the source, and see that the tests catch them. Exits with 1 if one does not."""
+
+import argparse
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+ROOT = Path(__file__).parents[2]
+PACKAGE = "src/ostinato"
+TIMEOUT_SECONDS = 300
+
+
+class Fault(NamedTuple):
+    name: str
+    file: str
+    old: str
+    new: str
+    selection: str  # pytest's arguments
+    needs: str = ""  # "GPU" or "Hopper GPU"
+
+    @property
+    def tests(self):
+        return self.selection, bool(self.needs)
+
+    def occurrences(self):
+        return (ROOT / PACKAGE / self.file).read_text(encoding="utf-8").count(self.old)
+
+
+PITFALLS = "tests/test_pitfalls.py::test_{}[persistent]"
+EXCHANGE = "tests/test_algorithms.py::test_each_exchange_between_persistent_blocks[{}]"
+FAMILY = "tests/gpu/test_gpu_behaviour.py::TestEveryFamily::test_results_repeat_bitwise[{}]"
+OVERLAP = "tests/test_wavefront.py"
+CLUSTER_WAIT = "await_mail(operand, block.tile_rows * (GEOMETRY.gathered_bytes // 8), ptx.thread_index() == 0)"
+PRODUCT = "multiply(weights, operand.address, inbox.address, inbox.barrier, block.tile_rows, PART.format, PRODUCT)"
+
+FAULTS = [
+    Fault(
+        "a wrong gate",
+        "cells/builtin.py",
+        "forget_gate * read(c) + input_gate * candidate",
+        "input_gate * read(c) + forget_gate * candidate",
+        PITFALLS.format("padding_is_never_read_and_results_repeat"),
+    ),
+    Fault(
+        "a length mask off by one",
+        "kernels/sweeps/places.py",
+        "active = exists & (time < end)",
+        "active = exists & (time <= end)",
+        PITFALLS.format("the_reverse_direction_starts_at_each_rows_end"),
+    ),
+    Fault(
+        "a dropped bias gradient",
+        "kernels/sweeps/backward.py",
+        "tl.load(of_input, mask & continues, 0) + sums[gate]",
+        "tl.load(of_input, mask & continues, 0)",
+        PITFALLS.format("padding_is_never_read_and_results_repeat"),
+    ),
+    Fault(
+        "a reset in the wrong step in reverse",
+        "kernels/sweeps/places.py",
+        "row + lag * args.step_stride + sequence",
+        "row + sequence",
+        PITFALLS.format("resets_first_last_back_to_back_and_past_the_end"),
+    ),
+    Fault(
+        "backward drops with the wrong layer's mask",
+        "engine/phases.py",
+        "call.dropout(dy, index - 1,",
+        "call.dropout(dy, index,",
+        "tests/test_pitfalls.py::test_backward_uses_the_masks_of_forward",
+    ),
+    Fault(
+        "padding reaches the weight gradients",
+        "engine/phases.py",
+        "x = torch.where(active, x, 0)",
+        "x = x * active",
+        PITFALLS.format("padding_is_never_read_and_results_repeat"),
+    ),
+    Fault(
+        "backward hands over the chunk from the wrong end",
+        "engine/wavefront.py",
+        "Span(sequences.steps - span.first - span.steps, span.steps)",
+        "span",
+        OVERLAP,
+    ),
+    Fault(
+        "a chunk forgets the bias gradients of those before it",
+        "kernels/portable/block.py",
+        "span.first + turn.first > 0",
+        "turn.first > 0",
+        OVERLAP,
+    ),
+    Fault(
+        "overlapped layers write over the caller's states",
+        "engine/wavefront.py",
+        "else state.clone()",
+        "else state.detach()",
+        OVERLAP,
+    ),
+    Fault(
+        "a tape replays with stale numbers",
+        "tape.py",
+        'f"{path} == {self._constant(value)}"',
+        '"True"',
+        "tests/test_tape.py",
+    ),
+    Fault(
+        "a tape keeps a stale tensor",
+        "tape.py",
+        "self.is_faithful &= not tensor.numel()",
+        "pass",
+        "tests/test_tape.py",
+    ),
+    Fault(
+        "one launch of weight gradients stops after its first rows",
+        "kernels/portable/gradients.py",
+        "add_product(sums, left, right, LAUNCH), start + DEPTH",
+        "add_product(sums, left, right, LAUNCH), job.depth",
+        EXCHANGE.format("polled"),
+    ),
+    Fault(
+        "one block's partial sums are added for every block's",
+        "kernels/portable/resident.py",
+        "own_columns + sender * (BLOCKS * PART.tile.units)",
+        "own_columns",
+        EXCHANGE.format("polled"),
+    ),
+    Fault(
+        "skipped padding is not cleared",
+        "kernels/sweeps/ragged.py",
+        "range(span.steps, args.steps)",
+        "range(args.steps, args.steps)",
+        FAMILY.format("warp"),
+        "GPU",
+    ),
+    # The next two waits come too late. With none, barriers would skip phases, and the trap would take minutes.
+    Fault(
+        "a Hopper cluster multiplies before it has waited",
+        "kernels/hopper/scan.py",
+        f"{CLUSTER_WAIT}\n        else:\n            await_full(operand)\n        {PRODUCT}",
+        f"pass\n        else:\n            await_full(operand)\n        {PRODUCT}\n"
+        f'        if GEOMETRY.gather == "cluster":\n            {CLUSTER_WAIT}',
+        FAMILY.format("hopper_cluster_32_units"),
+        "Hopper GPU",
+    ),
+    Fault(
+        "a Hopper grid reads before it has polled",
+        "kernels/hopper/feeder.py",
+        "vectors = poll(",
+        "vectors = [ptx.load_relaxed(posted + start) for start in starts]; poll(",
+        FAMILY.format("hopper_grid_in_clusters"),
+        "Hopper GPU",
+    ),
+    Fault(
+        "plain-Triton blocks do not poll",
+        "kernels/portable/exchange.py",
+        "_any_stale(words, tag)) != 0:",
+        "_any_stale(words, tag)) < 0:",
+        EXCHANGE.format("polled"),
+        "GPU",
+    ),
+    Fault(
+        "plain-Triton blocks do not wait for the counter",
+        "kernels/portable/exchange.py",
+        "< (number + 1) * PART.producers:",
+        "< 0:",
+        EXCHANGE.format("counted"),
+        "GPU",
+    ),
+]
+
+
+def run_tests(selection, uses_gpu, fault=None):
+    """The exit status of pytest on a copy of the project, and the line that says why."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder)
+        for name in ("src", "tests"):
+            shutil.copytree(ROOT / name, copy / name)
+        shutil.copy(ROOT / "pyproject.toml", copy)  # it puts the src beside it first on the path
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "TRITON_CACHE_DIR": str(copy / "cache")}
+        if not uses_gpu:
+            environment["CUDA_VISIBLE_DEVICES"] = ""  # or the tests in Triton's interpreter are skipped
+        if fault:
+            path = copy / PACKAGE / fault.file
+            path.write_text(path.read_text(encoding="utf-8").replace(fault.old, fault.new), encoding="utf-8")
+        command = [sys.executable, "-m", "pytest", "-x", "-q", "--tb=short", *shlex.split(selection)]
+        try:
+            child = subprocess.run(
+                command, cwd=copy, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS, check=False
+            )
+        except subprocess.TimeoutExpired:
+            return None, f"no result in {TIMEOUT_SECONDS} s"
+    lines = (child.stdout + child.stderr).strip().splitlines()
+    return child.returncode, next((line[1:].strip() for line in lines if line.startswith("E ")), lines[-1])[:110]
+
+
+def hardware():
+    if not torch.cuda.is_available():
+        return {""}
+    return {"", "GPU", "Hopper GPU"} if torch.cuda.get_device_capability() == (9, 0) else {"", "GPU"}
+
+
+def verdict(fault, control, planted):
+    """A failure counts only if the same tests pass on the sound source."""
+    if fault.occurrences() != 1:
+        return "STALE", f"its old text stands {fault.occurrences()} times in {fault.file}"
+    if planted is None:
+        return "skipped", f"it needs a {fault.needs}"
+    (sound_status, sound_reason), (status, reason) = control.result(), planted.result()
+    if sound_status != 0:
+        return "BROKEN", f"without the fault: {sound_reason}"
+    return "caught" if status == 1 else "MISSED", reason
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu-only", action="store_true", help="only the faults that no CPU test can catch")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="test runs side by side")
+    arguments = parser.parse_args()
+    faults, present = [fault for fault in FAULTS if fault.needs or not arguments.gpu_only], hardware()
+    runnable, outcomes = [fault for fault in faults if fault.needs in present], set()
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        controls = {tests: pool.submit(run_tests, *tests) for tests in {fault.tests for fault in runnable}}
+        planted = {fault: pool.submit(run_tests, *fault.tests, fault) for fault in runnable}
+        for fault in faults:
+            outcome, reason = verdict(fault, controls.get(fault.tests), planted.get(fault))
+            outcomes.add(outcome)
+            print(f"{outcome:8}{fault.name}: {reason}", flush=True)
+    return 0 if outcomes <= {"caught", "skipped"} else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
