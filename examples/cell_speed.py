@@ -13,7 +13,8 @@ import ostinato
 from ostinato import cells
 from ostinato.cli.bench.timing import time_eager, time_replayed
 
-SHIPPED = [cells.peephole_lstm, cells.coupled_lstm, cells.light_gru, cells.slstm, cells.layer_norm_lstm]
+NORMALISED = [cells.gate_norm_lstm, cells.layer_norm_lstm]
+SHIPPED = [cells.peephole_lstm, cells.coupled_lstm, cells.light_gru, cells.slstm, *NORMALISED]
 SECONDS = 0.03  # for each timing
 
 
@@ -58,7 +59,7 @@ def compare(options: argparse.Namespace, hidden: int, trains: bool) -> bool:
         layer = ostinato.Recurrent(cell, hidden, hidden, **place)
         own = milliseconds(layer, layer, x, trains)
         line = f"  {cell.name:16} {own:8.3f} ms {own / built_in:5.2f}x the LSTM's time"
-        is_met = own / built_in <= {my_lstm: 1.05, cells.layer_norm_lstm: 2.0}.get(cell, float("inf"))
+        is_met = own / built_in <= (1.05 if cell is my_lstm else 2.0 if cell in NORMALISED else float("inf"))
         if cell is not my_lstm:
             steps = min(options.steps, options.loop_steps)
             short = x.detach()[:steps].requires_grad_()

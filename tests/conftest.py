@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -76,5 +77,8 @@ def quick_interpreter():
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+        # Half of its time goes to overflow checks, whose results it drops outside debug mode.
+        options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+        monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
         monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
         yield

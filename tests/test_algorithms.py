@@ -74,15 +74,11 @@ def test_a_persistent_team_takes_several_tiles_in_turn(monkeypatch):
         route.cache_clear()
 
 
-@pytest.mark.parametrize("exchange", ["polled", "counted"])
-def test_each_exchange_between_persistent_blocks(exchange):
-    """Backward mails partial sums. On a GPU there are enough steps for blocks that do not wait to drift apart."""
-
-    def accepts(problem, plan):
-        return (plan.exchange, plan.multiplies_own) == (exchange, problem.backward)
-
+def test_each_exchange_between_persistent_blocks():
+    """On a GPU there are enough steps for blocks that do not wait to drift apart."""
     case = Case("gru", hidden_size=75, batch=11, steps=4 if DEVICE == "cpu" else 200, device=DEVICE)
-    check(case, Choice("persistent", True, accepts))
+    exchanges = {False: "polled", True: "counted"}
+    check(case, Choice("persistent", True, lambda problem, plan: plan.exchange == exchanges[problem.backward]))
 
 
 @pytest.mark.interpreter

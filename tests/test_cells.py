@@ -115,7 +115,7 @@ def apply_cell(arguments, results, CELL: tl.constexpr, MATH: tl.constexpr, WIDTH
     for k in tl.static_range(tl.constexpr(CELL.states)):
         state += (tl.load(arguments + (CELL.slots + k) * WIDTH + units),)
         gradients += (tl.load(arguments + (CELL.slots + CELL.states + k) * WIDTH + units),)
-    pre_gradients, state_gradients = CELL.pullback(CELL.slopes(pre, state, MATH), gradients)
+    pre_gradients, state_gradients = CELL.pullback(CELL.slopes(pre, state, (), MATH), gradients)
     values = CELL.step(pre, state, MATH) + pre_gradients + state_gradients
     for k in tl.static_range(tl.constexpr(CELL.slots + 2 * CELL.states)):
         tl.store(results + k * WIDTH + units, values[k])

@@ -60,7 +60,7 @@ def test_char_lstm_learns_the_same_curve_as_torch(run_example):
 
 def test_cell_speed_has_a_line_for_each_cell(run_example):
     status, text = run_example("cell_speed.py", "--hidden=8", "--batch=2", "--steps=4", "--device=cpu")
-    assert text.count("the LSTM's time") == 12 and text.count("faster than its loop") == 10
+    assert text.count("the LSTM's time") == 14 and text.count("faster than its loop") == 12
     assert status == ("MISSED" in text)
 
 

@@ -22,7 +22,7 @@ def mixed(pair, factor):
     copied[0, 1:] = pair.first[:3]
     if pair.second is not None:
         copied += pair.second[1:5]
-    return Pair(copied.to(torch.float64).sum(0) * factor, None), [*copied.unbind(), pair.first]
+    return Pair(copied.to(torch.float64).sum(0).sort()[0] * factor, None), [*copied.unbind(), pair.first]
 
 
 def recorded(function, *arguments):

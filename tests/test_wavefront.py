@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
-from ostinato.choice import Choice
+import ostinato
+from ostinato.choice import Choice, chosen
 from ostinato.engine.selection import Program, Stack
 from ostinato.network import builtin_network
 from support.cases import Case, Trial
@@ -59,3 +61,14 @@ def test_a_long_narrow_stack_overlaps():
 )
 def test_other_stacks_run_a_layer_at_a_time(options):
     assert chunks(**options) == (0, 0)
+
+
+@pytest.mark.interpreter
+def test_vmap_over_an_overlapped_packed_stack():
+    module, data = ostinato.RNN(3, 5, 2), torch.randn(2, 6, 3)
+
+    def run(choice):
+        with chosen(choice), torch.no_grad():
+            return torch.vmap(lambda own: module(PackedSequence(own, torch.tensor([3, 2, 1])))[0].data)(data)
+
+    torch.testing.assert_close(run(Choice("persistent", chunks=2)), run(Choice("loop")))

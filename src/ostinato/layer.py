@@ -70,6 +70,11 @@ class Layer:
         return (self.gate_size,) * 2 + (self.hidden_size,) * len(self.cell.vectors)
 
     @cached_property
+    def statistics_size(self) -> int:
+        """In elements of the layer's dtype."""
+        return len(trace(self.cell).statistics) * (2 if self.dtype.itemsize == 2 else 1)
+
+    @cached_property
     def record(self) -> RecordLayout:
         projected = _padded(trace(self.cell).slots * self.hidden_size)
         output = projected + _padded(self.proj_size)
@@ -77,7 +82,7 @@ class Layer:
         hidden = _padded(self.hidden_size)
         unprojected = memory + (self.cell.states - 1) * hidden
         statistics = unprojected + (hidden if self.proj_size else 0)
-        pitch = statistics + _padded(2 * len(trace(self.cell).statistics))
+        pitch = statistics + _padded(self.statistics_size)
         states = (output, *range(memory, unprojected, hidden))
         return RecordLayout(projected, output, states, unprojected, statistics, pitch)
 

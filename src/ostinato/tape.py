@@ -84,7 +84,8 @@ class Recorder(TorchDispatchMode):
                 offset = base.offset + view.data_ptr() - args[0].data_ptr()
                 self.origins.setdefault(view, _Origin(base.variable, offset, False))
             return result
-        if not isinstance(result, Tensor):
+        results = result if isinstance(result, tuple) else (result,)
+        if not all(isinstance(each, Tensor) for each in results):
             self.is_faithful = False  # the run may branch on it
             return result
         if operation in ALLOCATIONS and result.is_contiguous():
@@ -95,12 +96,14 @@ class Recorder(TorchDispatchMode):
                 f", {name}={self._source(value, self._tensor)}" for name, value in (kwargs or {}).items()
             )
             call = f"{self._constant(operation)}(*{self._source(tuple(args), self._tensor)}{keywords})"
-        if result in self.origins:  # written in place
+        if results[0] in self.origins:  # written in place
             self.lines.append(call)
-        else:
-            variable = f"made{len(self.lines)}"
-            self.origins[result], self.last_uses[variable] = _Origin(variable), len(self.lines)
-            self.lines.append(f"{variable} = {call}; {variable}_at = {variable}.data_ptr()")
+            return result
+        variables = [f"made{len(self.lines)}_{index}" for index in range(len(results))]
+        for each, variable in zip(results, variables, strict=True):
+            self.origins[each], self.last_uses[variable] = _Origin(variable), len(self.lines)
+        addresses = "".join(f"; {variable}_at = {variable}.data_ptr()" for variable in variables)
+        self.lines.append(f"{', '.join(variables)} = {call}{addresses}")
         return result
 
     def finish(self, result: Any) -> Callable[..., Any] | None:

@@ -35,7 +35,7 @@ class Fault(NamedTuple):
 
 
 PITFALLS = "tests/test_pitfalls.py::test_{}[persistent]"
-EXCHANGE = "tests/test_algorithms.py::test_each_exchange_between_persistent_blocks[{}]"
+EXCHANGE = "tests/test_algorithms.py::test_each_exchange_between_persistent_blocks"
 FAMILY = "tests/gpu/test_gpu_behaviour.py::TestEveryFamily::test_results_repeat_bitwise[{}]"
 OVERLAP = "tests/test_wavefront.py"
 CLUSTER_WAIT = "await_mail(operand, block.tile_rows * (GEOMETRY.gathered_bytes // 8), ptx.thread_index() == 0)"
@@ -101,8 +101,8 @@ FAULTS = [
     Fault(
         "overlapped layers write over the caller's states",
         "engine/wavefront.py",
-        "else state.clone()",
-        "else state.detach()",
+        "state.to(torch.float32, copy=True)",
+        "state.to(torch.float32)",
         OVERLAP,
     ),
     Fault(
@@ -124,14 +124,14 @@ FAULTS = [
         "kernels/portable/gradients.py",
         "add_product(sums, left, right, LAUNCH), start + DEPTH",
         "add_product(sums, left, right, LAUNCH), job.depth",
-        EXCHANGE.format("polled"),
+        EXCHANGE,
     ),
     Fault(
         "one block's partial sums are added for every block's",
         "kernels/portable/resident.py",
         "own_columns + sender * (BLOCKS * PART.tile.units)",
         "own_columns",
-        EXCHANGE.format("polled"),
+        EXCHANGE,
     ),
     Fault(
         "skipped padding is not cleared",
@@ -164,15 +164,15 @@ FAULTS = [
         "kernels/portable/exchange.py",
         "_any_stale(words, tag)) != 0:",
         "_any_stale(words, tag)) < 0:",
-        EXCHANGE.format("polled"),
+        EXCHANGE,
         "GPU",
     ),
     Fault(
         "plain-Triton blocks do not wait for the counter",
         "kernels/portable/exchange.py",
-        "< (number + 1) * PART.producers:",
-        "< 0:",
-        EXCHANGE.format("counted"),
+        'sem="acquire") - count < 0:',
+        'sem="acquire") < 0:',
+        EXCHANGE,
         "GPU",
     ),
 ]

@@ -12,6 +12,8 @@ from support.cases import Trial
 from support.standard import BY_NAME, DEVICE, facts_of, on_cpu, standard_case
 from support.variants import FAMILIES
 
+SCRATCH_BYTES = 2**21  # a larger batch may get a plan with other padding, and staging space inside PyTorch's sum
+
 
 def peak_bytes(case, choice):
     """That a warmed-up call asks for, before the allocator rounds them."""
@@ -29,7 +31,7 @@ def test_ten_times_the_steps_or_the_batch_take_at_most_ten_times_the_memory(vari
     case = standard_case(variant, "exact", steps=40)  # with TF32, odd sizes get padded copies from some size on
     base = peak_bytes(case, variant.choice)
     for larger in (replace(case, steps=10 * case.steps), replace(case, batch=10 * case.batch)):
-        assert base < peak_bytes(larger, variant.choice) <= 10 * base
+        assert base < peak_bytes(larger, variant.choice) <= 10 * base + SCRATCH_BYTES
 
 
 @pytest.mark.gpu

@@ -30,6 +30,7 @@ def with_a_row_that_no_block_sends():
 # For each variant, the one bound that is lowered, so that only its wait can be what traps, and how to break a launch.
 WAITS = {
     "triton_persistent": ("ostinato.kernels.portable.exchange.MAX_POLLS", without_a_block),
+    "triton_persistent_counted": ("ostinato.kernels.portable.exchange.MAX_POLLS", without_a_block),
     "hopper_grid_no_clusters": ("ostinato.kernels.hopper.exchange.MAX_POLLS", without_a_block),
     "hopper_cluster_32_units": ("ostinato.kernels.ptx.MAX_BARRIER_TRIES", with_a_row_that_no_block_sends),
 }
@@ -42,10 +43,9 @@ def launch_broken(name):
 
     variant, (bound, breaking) = BY_NAME[name], WAITS[name]
 
-    def accepts(problem, plan):
-        return variant.accepts(problem, plan) and (variant.needs_hopper or plan.blocks > 1)
-
-    trial, choice = Trial(standard_case(variant, "tf32", batch=19, trains=False)), Choice("persistent", False, accepts)
+    # A plain-Triton team would take over the sequences of a broken one, so there must be only one.
+    sizes = {"batch": 19} if variant.needs_hopper else {"batch": 7, "hidden_size": 75 + 500 * ("counted" in name)}
+    trial, choice = Trial(standard_case(variant, "tf32", **sizes, trains=False)), variant.choice
     with ExitStack() as stack:
         # The disk cache may not see the bound: it must neither serve this kernel nor keep it.
         os.environ["TRITON_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())

@@ -65,10 +65,11 @@ def layer_norm_lstm(x, r, state, **vectors):
 
     a = x + r
     c = normalised(a[1], "f").sigmoid() * state[1] + normalised(a[0], "i").sigmoid() * normalised(a[2], "g").tanh()
-    return normalised(a[3], "o").sigmoid() * normalised(c, "c").tanh(), c
+    return normalised(a[3], "o").sigmoid() * (normalised(c, "c") if "gain_c" in vectors else c).tanh(), c
 
 
 SHIPPED = {each.__name__: each for each in (peephole_lstm, coupled_lstm, light_gru, slstm, layer_norm_lstm)}
+SHIPPED["gate_norm_lstm"] = layer_norm_lstm
 DEFINITIONS = {name: getattr(cells, name) for name in (*SHIPPED, "LSTM", "GRU")}
 DEFINITIONS |= {"minimal_gated": minimal_gated, "lopsided": lopsided}
 

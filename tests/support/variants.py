@@ -89,6 +89,14 @@ def tiles_in_turn(problem, plan):
     return plan.teams * plan.tiles[0].rows < problem.batch
 
 
+def several_blocks(problem, plan):
+    return plan.blocks > 1
+
+
+def exchange(name):
+    return lambda problem, plan: plan.exchange == name
+
+
 def several_tiles(problem, plan):
     return plan.tiles > 1
 
@@ -99,7 +107,9 @@ def clustered(wanted):
 
 # The first of each family stands for it in the tests of behaviour.
 VARIANTS = [
-    Variant("triton persistent", "", anything, 75, batch=37),
+    Variant("triton persistent", "", several_blocks, 75, batch=37),
+    Variant("triton persistent", "counted", exchange("counted"), 139, batch=403),
+    Variant("triton persistent", "one block", exchange("none"), 27),
     Variant("triton persistent", "several tiles", tiles_in_turn, 101, batch=2203),
     Variant("triton persistent", "projection", anything, 75, proj_size=37),
     Variant("triton stepwise", "", rows(16), 75, batch=37),

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import ostinato
+from ostinato.choice import Choice
 from support.cases import LOOP
+from support.standard import DEVICE
 from support.user_cells import CellCase, CellTrial, minimal_gated
 
 OPTIONS = {"layout": "both", "heads": 2, "recurrent_dropout": 0.4, "zoneout": 0.3, "all_states": True}
@@ -26,6 +28,12 @@ def test_one_graph(case):
     trial = CellTrial(case)
     with torch._dynamo.config.patch(allow_rnn=case.cell.isupper()):
         trial.check(LOOP, torch.compile(trial.module, backend="aot_eager", fullgraph=True))
+
+
+def test_the_kernels_keep_their_statistics_through_the_operator():
+    torch.compiler.reset()
+    trial = CellTrial(CellCase("gate_norm_lstm", 4, batch=2, steps=2, device=DEVICE))
+    trial.check(Choice("persistent"), torch.compile(trial.module, backend="aot_eager", fullgraph=True))
 
 
 def test_cells_with_one_name_do_not_share_a_graph():

@@ -3,7 +3,7 @@
 from ostinato.cells.builtin import GRU, LSTM, RNN_RELU, RNN_TANH
 from ostinato.cells.definition import Cell, cell
 from ostinato.cells.operations import UnsupportedOperation
-from ostinato.cells.published import coupled_lstm, layer_norm_lstm, light_gru, peephole_lstm, slstm
+from ostinato.cells.published import coupled_lstm, gate_norm_lstm, layer_norm_lstm, light_gru, peephole_lstm, slstm
 
 __all__ = [
     "GRU",
@@ -14,6 +14,7 @@ __all__ = [
     "UnsupportedOperation",
     "cell",
     "coupled_lstm",
+    "gate_norm_lstm",
     "layer_norm_lstm",
     "light_gru",
     "peephole_lstm",

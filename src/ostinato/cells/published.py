@@ -49,14 +49,29 @@ def slstm(x: Tensors, r: Tensors, state: Tensors) -> Tensors:
     return torch.sigmoid(o) * c / n, c, n, m
 
 
-@cell(gates=4, states=2, vectors={f"gain_{k}": 1 for k in "ifgoc"} | {f"shift_{k}": 0 for k in "ifgoc"})
+def _gains_and_shifts(names: str) -> dict[str, int]:
+    return {f"gain_{k}": 1 for k in names} | {f"shift_{k}": 0 for k in names}
+
+
+def _normalised(value: Tensor, k: str, vectors: dict[str, Tensor]) -> Tensor:
+    return functional.layer_norm(value, value.shape[-1:], vectors[f"gain_{k}"], vectors[f"shift_{k}"])
+
+
+def _normalised_gates(x: Tensors, r: Tensors, c: Tensor, vectors: dict[str, Tensor]) -> Tensors:
+    """The output gate and the new c."""
+    i, f, g, o = (_normalised(x[index] + r[index], k, vectors) for index, k in enumerate("ifgo"))
+    return torch.sigmoid(o), torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
+
+
+@cell(gates=4, states=2, vectors=_gains_and_shifts("ifgoc"))
 def layer_norm_lstm(x: Tensors, r: Tensors, state: Tensors, **vectors: Tensor) -> Tensors:
     """Ha et al. (2017), "HyperNetworks": each gate is normalised by itself, and so is c on its way to h."""
+    o, c = _normalised_gates(x, r, state[1], vectors)
+    return o * torch.tanh(_normalised(c, "c", vectors)), c
 
-    def normalised(value: Tensor, k: str) -> Tensor:
-        return functional.layer_norm(value, value.shape[-1:], vectors[f"gain_{k}"], vectors[f"shift_{k}"])
 
-    _, c = state
-    i, f, g, o = map(normalised, map(torch.add, x, r), "ifgo")
-    c = torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
-    return torch.sigmoid(o) * torch.tanh(normalised(c, "c")), c
+@cell(gates=4, states=2, vectors=_gains_and_shifts("ifgo"))
+def gate_norm_lstm(x: Tensors, r: Tensors, state: Tensors, **vectors: Tensor) -> Tensors:
+    """Lingvo's `LayerNormalizedLSTMCellSimple`: each gate is normalised by itself, and c is not."""
+    o, c = _normalised_gates(x, r, state[1], vectors)
+    return o * torch.tanh(c), c

@@ -128,6 +128,7 @@ class LoopScan:
             records.reverse()
         if sweep.saves and sweep.record is not None:
             layout = self.layer.record
+            sweep.record[:, direction, layout.statistics :] = 0
             for column, steps in zip((0, *layout.states, layout.unprojected), zip(*records, strict=True), strict=False):
                 sweep.record[:, direction, column : column + steps[0].shape[1]] = grid.collect(steps)
         return outputs, states

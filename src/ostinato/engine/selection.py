@@ -20,7 +20,7 @@ from ostinato.network import Network
 from ostinato.plan import Device, Plan, PortablePlan, Problem, ranked_plans
 from ostinato.plan.portable import MAX_DIRECT_STEPS
 from ostinato.plan.problem import next_power_of_two
-from ostinato.plan.wavefront import best_chunks, is_faster_overlapped
+from ostinato.plan.wavefront import best_chunks
 from ostinato.tape import Tapes
 
 Result = TypeVar("Result")
@@ -184,17 +184,18 @@ class Stack:
         is_plain = not (network.bidirectional or network.reverse or network.all_states or network.cell.noise)
         if device is None or network.num_layers == 1 or not is_plain:
             return separate
-        alone = [plan.microseconds for plan in separate.plans(network.num_layers)]
-        # A forced "persistent" promises one launch a layer.
-        chunks = program.choice.chunks or (best_chunks(problems[0], alone) if program.choice.name == "auto" else 0)
-        if chunks < 2:
-            return separate
         layer = replace(self.layers[0], input_size=0, directions=network.num_layers, stacked=True)
         # Never the few steps at which a plan reads the initial states in place: a round overwrites them.
-        steps = max(problems[0].steps // chunks, MAX_DIRECT_STEPS + 1)
-        together = self._candidates(layer, self._problem(layer, backward)._replace(steps=steps, is_ragged=False))
-        is_faster = is_faster_overlapped(problems, alone, chunks, together.plans[0].microseconds, device)
-        return Schedule([together], chunks) if is_faster or program.choice.chunks else separate
+        steps = max(problems[0].steps, MAX_DIRECT_STEPS + 1)
+        problem, chunks = self._problem(layer, backward)._replace(steps=steps, is_ragged=False), program.choice.chunks
+
+        def stacked() -> tuple[Problem, float]:
+            return problem, self._candidates(layer, problem).plans[0].microseconds
+
+        if not chunks and program.choice.name == "auto":  # a forced "persistent" promises one launch a layer
+            alone = [plan.microseconds for plan in separate.plans(network.num_layers)]
+            chunks = best_chunks(problems, alone, stacked, program.steps, program.trains, device)
+        return Schedule([self._candidates(layer, problem)], chunks) if chunks > 1 else separate
 
     def _candidates(self, layer: Layer, problem: Problem) -> Candidates:
         program = self.program

@@ -4,11 +4,12 @@
     layer 1       0 1 2 3
     layer 0     0 1 2 3        a column is a round: one launch, in which the layers are the scan's directions
 
-Between rounds, a product takes each finished chunk to the next layer. The states rest in the call's dtype.
+Between rounds, a product takes each finished chunk to the next layer.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
@@ -30,11 +31,13 @@ def _rounds(call: Call, chunks: int, hand_over: Callable[[int, Span], None]) -> 
                 hand_over(behind, Span(first, min(size, steps - first)))
 
 
-def _carried(call: Call, given: OptionalStates, like: Tensor) -> list[Tensor | None]:
-    """The states that every round reads and overwrites."""
+def _carried(call: Call, given: OptionalStates, like: Tensor) -> list[Tensor]:
+    """The states that every round reads and overwrites, in float32."""
     sizes = call.stack.network.state_sizes
     return [
-        like.new_zeros(*call.state_shape, size) if state is None else state.clone()
+        like.new_zeros(*call.state_shape, size, dtype=torch.float32)
+        if state is None
+        else state.to(torch.float32, copy=True)
         for state, size in zip(given, sizes, strict=True)
     ]
 
@@ -64,7 +67,11 @@ def forward(
     write_input_products(layers[0], weights[:1], x, records[0])
     states, rounds = _carried(call, initial, x), _rounds(call, stack.forward.chunks, hand_over)
     scan(Sweep(sequences, weights, 0, states, states, outputs, records, rounds=rounds))
-    return outputs[-1], states, Saved([x, *outputs[:-1]], list(records)) if saves else Saved([], [])
+    return (
+        outputs[-1],
+        [state.to(x.dtype) for state in states],
+        Saved([x, *outputs[:-1]], list(records)) if saves else Saved([], []),
+    )
 
 
 def backward(
@@ -99,4 +106,8 @@ def backward(
     if dx is not None:
         write_input_gradient(layers[0], weights[:1], slots[0], dx)
     gradients = [LayerGradients(own, sums if sums is None else sums[:, index, None]) for index, own in enumerate(slots)]
-    return dx, [state if want else None for state, want in zip(states, wants_initial, strict=True)], gradients
+    return (
+        dx,
+        [state.to(x.dtype) if want else None for state, want in zip(states, wants_initial, strict=True)],
+        gradients,
+    )

@@ -157,8 +157,7 @@ class Kernel:
 
         signature = dict(zip(self.function.arg_names, (*type_of(tuple(arguments), ()), "constexpr"), strict=True))
         source = GluonASTSource if self.function.is_gluon() else ASTSource
-        wide_warps = str(self.device.arch).startswith("gfx9")
-        target = GPUTarget(self.device.backend, self.device.arch, 64 if wide_warps else 32)
+        target = GPUTarget(self.device.backend, self.device.arch, self.device.warp_lanes)
         return triton.compile(source(self.function, signature, constants, attributes), target, self.options)
 
     def _load(self, compiled: Any) -> tuple[Any, int]:

@@ -262,7 +262,12 @@ def expect_bytes(barrier: Value, count: Value, enabled: Value) -> None:
 
 
 @gluon.jit
-def await_phase(barrier: Value, parity: Value) -> None:
-    TRY: gl.constexpr = "mbarrier.try_wait.parity.shared.b64 p, [$1], $2; @p bra DONE;"
+def await_phase(barrier: Value, parity: Value, IN_CLUSTER: gl.constexpr = False) -> None:
+    """Acquire what this block's threads have released, or what the cluster has stored in its shared memory."""
+    SCOPE: gl.constexpr = ".relaxed.cluster" if IN_CLUSTER else ""
+    FENCE: gl.constexpr = "fence.acquire.sync_restrict::shared::cluster.cluster;" if IN_CLUSTER else ""
+    TRY: gl.constexpr = "mbarrier.try_wait.parity" + SCOPE + ".shared.b64 p, [$1], $2; @p bra DONE;"
     COUNT: gl.constexpr = f"add.u32 n, n, 1; setp.lt.u32 p, n, {MAX_BARRIER_TRIES}; @p bra AGAIN; trap;"
-    _run("{ .reg .pred p; .reg .u32 n; mov.u32 n, 0; AGAIN: " + TRY + COUNT + " DONE: }", (barrier, parity))
+    _run(
+        "{ .reg .pred p; .reg .u32 n; mov.u32 n, 0; AGAIN: " + TRY + COUNT + " DONE: " + FENCE + " }", (barrier, parity)
+    )

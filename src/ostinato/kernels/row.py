@@ -168,12 +168,12 @@ def row_scan(args: Fields, matrices: Values, input_matrices: Values, launched: S
         requests = _request(args, span, first + 2 * UNROLLED, sequence, STAGE)
         _prefetch(args, places[0].row, units, ROW)
         for offset in gl.static_range(UNROLLED):
-            ptx.sync_warp()
+            ptx.sync_warp()  # all lanes have shared their values
             products = _multiply(weights, 0, STAGE.width, ROW)
             sources = current[offset]
             if STAGE.input_size:
                 sources = _multiply(input_weights, STAGE.published_gates + offset * ROW.input_groups, ROW.lanes, ROW)
-            ptx.sync_warp()
+            ptx.sync_warp()  # and have read them, before any overwrites its own
             prepared = STAGE.sweep.prepare(sources, unit_values, across, STAGE)
             states, operand, results = STAGE.sweep.advance(
                 args, prepared, products, states, current_places[offset], across, STAGE

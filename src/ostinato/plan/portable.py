@@ -1,4 +1,4 @@
-"""Plans for the plain-Triton scan: persistent where the weights fit on the chip, stepwise at any size."""
+"""What a plain-Triton plan is, and the stepwise ones, which fit at any size."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,14 +13,10 @@ from ostinato.plan.overheads import (
 )
 from ostinato.plan.problem import Device, Problem, StageShape, ceil_div, next_power_of_two
 
-RESIDENT_BYTES_PER_WARP = 20 * 1024  # 160 registers of each thread
-READ_REGISTERS = 64  # of each thread, for a message's loads in flight
 MAX_DIRECT_STEPS = 3
 HOST_MICROSECONDS = 12.0  # the least that an eager step takes
 
 # The shapes of a block that won somewhere in a search on an H200. The predictions below are fitted to that search.
-# (results, warps, splits)
-RESIDENT_SHAPES = ((16, 4, 4), (16, 8, 8), (32, 2, 1), (32, 8, 8), (64, 4, 1), (128, 8, 1), (256, 8, 1))
 # (rows, results, warps, splits, bytes of depth)
 STREAMED_SHAPES = (
     (8, 16, 4, 4, 256),
@@ -86,7 +82,7 @@ class PortablePlan:
         return f"{self.family}: {self.teams} x {self.blocks} blocks of {tile.rows} rows and {tile.units} units{fused}"
 
 
-def _tile(shape: StageShape, rows: int, results: int, splits: int, depth: int) -> Tile:
+def tile_of(shape: StageShape, rows: int, results: int, splits: int, depth: int) -> Tile:
     units = results // next_power_of_two(shape.product_gates)
     depth = min(depth, max(16, next_power_of_two(ceil_div(shape.depth, splits))))
     return Tile(rows, units, ceil_div(shape.width, units), depth, splits)
@@ -98,85 +94,9 @@ def _cell_microseconds(problem: Problem, tile: Tile) -> float:
     )
 
 
-def _passes(problem: Problem) -> int:
+def passes(problem: Problem) -> int:
     """Products that make one product of the wanted precision."""
     return 3 if problem.precision == "exact" else 1
-
-
-def persistent_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:
-    """TUNING"""
-    from itertools import product
-
-    H, G = problem.hidden_size, next_power_of_two(problem.gates)
-    for results, warps, splits, rows, exchange, own in product(
-        (16, 32, 64, 128, 256, 512), (1, 2, 4, 8), (1, 4, 8), (8, 16, 32, 64), ("polled", "counted"), (False, True)
-    ):
-        if splits > 1 and (splits != warps or own or results > 32):
-            continue
-        if rows >= 2 * max(8, problem.batch):
-            continue
-        if own:
-            units = results // G
-            blocks = ceil_div(H, units)
-            if (
-                problem.proj_size
-                or (blocks > 1 and not problem.backward)
-                or (blocks == 1 and (exchange == "counted" or units != max(16, next_power_of_two(H))))
-            ):
-                continue
-            piece = units if blocks == 1 else max(units, min(next_power_of_two(H), 256 if -H % 256 < 128 else 128))
-            tiles = (Tile(rows, units, blocks, piece),)
-            held = results * H
-            if blocks == 1:
-                exchange = "none"
-        else:
-            tiles = tuple(_tile(shape, rows, results, splits, 32 if splits > 1 else 128) for shape in problem.stages)
-            held = max(results * shape.depth for shape in problem.stages)
-            if sum(t.blocks for t in tiles) == 1 or (splits == 1 and results < 16 * warps):
-                continue
-        held *= problem.element_bytes * min(2, _passes(problem))
-        room = RESIDENT_BYTES_PER_WARP * (8 if device.arch == 90 and results >= 64 and warps >= 4 else warps)
-        blocks = sum(tile.blocks for tile in tiles)
-        capacity = device.processors // (blocks * problem.directions)
-        elements = rows * max(tile.units for tile in tiles) / 32 / warps
-        if (
-            held > room
-            or not capacity
-            or elements > 8
-            or elements < 0.5
-            or (warps < 4 and blocks > 1)
-            or min(t.units for t in tiles) < 4
-        ):
-            continue
-        if exchange == "polled" and min(rows * (t.units if own else t.depth * t.splits) for t in tiles) < 32 * warps:
-            continue
-        teams = min(capacity, ceil_div(problem.batch, rows))
-        volume = (
-            rows
-            * (H if own else problem.stages[0].depth)
-            * (4 if own or exchange == "polled" else problem.element_bytes)
-            * (blocks > 1)
-        )
-        step = (
-            0.3
-            + (blocks > 1) * 0.7
-            + volume * (1 + own) / 4e4
-            + held * rows / 8 / 4e5
-            + 0.1 * elements
-            + 0.004 * blocks
-            + 0.02 * warps
-        )
-        yield PortablePlan(
-            "resident",
-            tiles,
-            warps,
-            1,
-            False,
-            teams,
-            1000 + 10 * problem.steps * step * ceil_div(problem.batch, rows * teams),
-            exchange,
-            own,
-        )
 
 
 def stepwise_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:
@@ -187,16 +107,16 @@ def stepwise_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:
     fuses_input = is_worthwhile and not problem.backward and problem.input_size > 0
     for rows, results, warps, splits, depth_bytes in STREAMED_SHAPES:
         tiles = tuple(
-            _tile(shape, rows, results, splits, depth_bytes // problem.element_bytes) for shape in problem.stages
+            tile_of(shape, rows, results, splits, depth_bytes // problem.element_bytes) for shape in problem.stages
         )
         if rows >= 2 * max(problem.batch, 8) or rows * max(tile.units for tile in tiles) > MAX_ELEMENTS * 32 * warps:
             continue
-        piece_bytes = (rows + results) * splits * depth_bytes * min(2, _passes(problem))
+        piece_bytes = (rows + results) * splits * depth_bytes * min(2, passes(problem))
         pipelining = max(1, min(4, device.shared_bytes * 3 // 4 // piece_bytes))
         teams, total = ceil_div(problem.batch, rows), 0.0
         for shape, tile in zip(problem.stages, tiles, strict=True):
             depth = shape.depth + (problem.input_size if fuses_input and not shape.is_projection else 0)
-            product = 1.25e-5 * (rows + results) * depth * problem.element_bytes * _passes(problem)
+            product = 1.25e-5 * (rows + results) * depth * problem.element_bytes * passes(problem)
             product *= 2.9 if is_direct else 1
             product += 4e-4 * splits * rows * results if splits > 1 else 0
             product *= 1 - 1 / problem.steps if problem.backward else 1  # its first step has none

@@ -22,6 +22,10 @@ class Device(NamedTuple):
     shared_bytes: int  # the most that one block may use
     resident_clusters: tuple[int, ...] = ()  # Hopper only: for widths from 1, with one block on each processor
 
+    @property
+    def warp_lanes(self) -> int:
+        return 64 if str(self.arch).startswith("gfx9") else 32
+
 
 class StageShape(NamedTuple):
     """One product of a step and the pointwise work after it. A step has one, or two with a projection."""

@@ -1,6 +1,6 @@
-"""Whether the layers of a stack should overlap, and in how many chunks of time."""
+"""Whether the layers of a stack should overlap, and in how many chunks of time. The costs are measured on an H200."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import sqrt
 
 from ostinato.plan.overheads import input_product_microseconds
@@ -9,29 +9,38 @@ from ostinato.plan.problem import Device, Problem
 MAX_LAYERS = 8  # a launch picks each layer's tensors from a list
 MAX_CHUNKS = 32
 FEWEST_STEPS = 16  # in a chunk
-ROUND_MICROSECONDS = 12.0  # a launch, and loading the weights
-HANDOVER_MICROSECONDS = 8.0  # the product that takes a chunk from one layer to the next
-LEAST_GAIN = 1.2  # overlapping costs compilations and host time
+LEAST_GAIN = 1.15  # overlapping costs compilations
+
+# A round is a launch, and a product for each layer that hands a chunk to the next.
+ROUND_MICROSECONDS, HANDOVER_MICROSECONDS = 7.0, 4.0
+HOST_ROUND_MICROSECONDS = 12.0
+HOST_MICROSECONDS = {False: (100.0, 30.0), True: (580.0, 45.0)}  # a pass, and a handover; by whether the call trains
 
 
-def best_chunks(problem: Problem, microseconds: Sequence[float]) -> int:
-    """Given each layer's time by itself. More chunks shorten the ramps at both ends, but each costs a round.
+def best_chunks(
+    problems: Sequence[Problem],
+    alone: Sequence[float],
+    stacked: Callable[[], tuple[Problem, float]],
+    steps: int,
+    trains: bool,
+    device: Device,
+) -> int:
+    """0 if overlapping does not pay. `alone` is each layer's predicted time, and `stacked` gives that of all at once.
 
-    Below 2 there is no gain.
+    More chunks shorten the ramps at both ends, but each costs a round. The host must keep up, or an eager call
+    would be slower than before.
     """
-    handovers = len(microseconds) - 1
-    if len(microseconds) > MAX_LAYERS:
+    handovers, share = len(problems) - 1, steps / problems[0].steps  # the problems' length is rounded up
+    products = share * sum(input_product_microseconds(problem, device) for problem in problems)
+    separate, each_round = share * sum(alone), ROUND_MICROSECONDS + handovers * HANDOVER_MICROSECONDS
+    host_pass, host_handover = HOST_MICROSECONDS[trains]
+    spare = separate * (1.2 if problems[0].backward else 1) - host_pass  # backward's plans leave the products out
+    affordable = (spare - handovers * HOST_ROUND_MICROSECONDS) / (HOST_ROUND_MICROSECONDS + handovers * host_handover)
+    balanced = sqrt(handovers * share * min(alone) / each_round)
+    chunks = min(round(balanced), int(affordable), MAX_CHUNKS, steps // FEWEST_STEPS)
+    if chunks < 2 or len(problems) > MAX_LAYERS:
         return 0
-    balanced = sqrt(handovers * min(microseconds) / (ROUND_MICROSECONDS + handovers * HANDOVER_MICROSECONDS))
-    return min(round(balanced), MAX_CHUNKS, problem.steps // FEWEST_STEPS)
-
-
-def is_faster_overlapped(
-    problems: Sequence[Problem], microseconds: Sequence[float], chunks: int, round_microseconds: float, device: Device
-) -> bool:
-    """`round_microseconds` is the time of all layers' scans over one chunk."""
-    handovers = len(problems) - 1
-    products = sum(input_product_microseconds(problem, device) for problem in problems)
-    # A forward plan's time includes launching its input products.
-    each_round = round_microseconds + problems[0].backward * handovers * HANDOVER_MICROSECONDS
-    return LEAST_GAIN * ((chunks + handovers) * each_round + products) < sum(microseconds)
+    problem, microseconds = stacked()
+    scan = share * (microseconds - input_product_microseconds(problem, device))
+    overlapped = (chunks + handovers) * (scan / chunks + each_round) + products
+    return chunks if LEAST_GAIN * overlapped < separate else 0

@@ -62,9 +62,9 @@ def _clear_unwritten(record: Tensor, layer: Layer, active: Tensor | None) -> Non
     if active is not None:
         record.masked_fill_(~active[:, None], 0)
     layout, hidden = layer.record, layer.hidden_size
-    starts = (0, *layout.states, layout.unprojected, layout.pitch)
+    starts = (0, *layout.states, layout.unprojected, layout.statistics, layout.pitch)
     slots = trace(layer.cell).slots * hidden
-    widths = (slots, layer.output_size, *[hidden] * (len(layout.states) - 1), hidden)
+    widths = (slots, layer.output_size, *[hidden] * (len(layout.states) - 1), hidden, layer.statistics_size)
     for start, width, following in zip(starts, widths, starts[1:], strict=False):
         if start + width < following:
             record[..., start + width : following] = 0

@@ -7,6 +7,7 @@ The functions here take a `Setup` and then tensors: offsets, seed, lengths, rese
 *weights. `Gradients` also takes those of y and of the final states, and what `Forward` saved. Data is [rows, width].
 """
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -219,7 +220,8 @@ def _vmapped(
             tensor if axis is None else fold(tensor, dim, axis, members)
             for tensor, dim, axis in zip(tensors, dims, axes, strict=True)
         )
-        wider = replace(setup, batch=setup.batch * members, members=setup.members * members)
+        host_offsets = setup.host_offsets and array("q", (offset * members for offset in setup.host_offsets))
+        wider = replace(setup, batch=setup.batch * members, members=setup.members * members, host_offsets=host_offsets)
         folded = apply(wider, None if offsets is None else offsets * members, *rest)
         results = [unfold(result, axis, members) for result, axis in zip(folded, result_axes, strict=True)]
     else:

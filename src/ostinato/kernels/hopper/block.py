@@ -98,7 +98,7 @@ def await_full(buffer: Buffer) -> None:
 def await_mail(buffer: Buffer, count: Value, is_announcer: Value) -> None:
     """Wait until the cluster has sent `count` bytes to a buffer."""
     ptx.expect_bytes(buffer.barrier, count, is_announcer)
-    await_full(buffer)
+    ptx.await_phase(buffer.barrier, buffer.parity, True)
 
 
 @gluon.jit

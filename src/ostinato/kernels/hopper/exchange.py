@@ -1,15 +1,22 @@
 """How a block's part of an operand reaches the blocks that multiply it: in a cluster, or through L2.
 
 Either way each tile has two buffers, for even and odd operands. A block publishes number n + 2 only after its
-product has used every block's n + 1, and each of those was published after that block had finished reading n.
+products hold every block's n + 1, and each of those was published after that block had finished reading n. Where a
+cluster splits the contraction, a block's products come from all of that cluster, so the same holds.
 
-In a cluster, `st.async` counts its bytes on the receiver's barrier with release semantics, and the wait acquires.
-The data is in the waiting block's own shared memory, which no cache fronts, so the wait has block scope: cluster
-scope would also wait for every load in flight. Bytes may arrive before they are expected: a phase also
-needs the arrival that announces them.
+Mailed partial sums have two inboxes, for the same reason: a sender of n + 2 has used the receiver's n + 1, which the
+receiver made after it had read n. Within a block, one inbox is enough, since its product of n + 1 needs what the cell
+made of n. The feeder runs ahead of all this, so it waits on a barrier until the product has freed a buffer.
+
+In a cluster, `st.async` counts its bytes on the receiver's barrier with release semantics. The wait is followed by
+an acquiring fence at cluster scope that covers only shared memory: a full one would wait for every load in flight.
+Bytes may arrive before they are expected: a phase also needs the arrival that announces them.
 
 Through L2 there is no flag to order against the data. Each 32-bit word carries a tag that flips whenever its
 buffer is reused, and is written and read by relaxed atomic accesses, so a word with the right tag is the right word.
+Number n - 4 has n's tag, but the reader has since seen n - 2 there, and coherence forbids going back.
+
+Reuse of a buffer is ordered by dependence, not by a release: the values of a read are in the message that answers it.
 """
 
 from triton.experimental import gluon

@@ -5,6 +5,7 @@ has read every block's n + 1, and each of those was written after that block had
 
 Small messages are polled. The lowest bit of each float32 is a tag that flips whenever its buffer is reused. Words are
 written and read by relaxed atomic accesses, so one with the right tag is the right word, and no flag orders them.
+Number n - 4 has n's tag, but the reader has since seen n - 2 there, and coherence forbids going back.
 
 Large messages are counted. The block's barrier puts all its stores before one thread's releasing add, and a reader's
 acquiring load of the counter comes before the barrier that shares the value with its block.
@@ -65,8 +66,8 @@ def finish_message(counters: Value, where: Where, PART: tl.constexpr) -> None:
 @triton.jit
 def await_message(counters: Value, where: Where, number: Value, PART: tl.constexpr) -> None:
     if PART.exchange == "counted":
-        polls = 0
-        while tl.atomic_add(_counter(counters, where), 0, sem="acquire") < (number + 1) * PART.producers:
+        polls, count = 0, (number + 1) * PART.producers  # both sides may wrap around
+        while tl.atomic_add(_counter(counters, where), 0, sem="acquire") - count < 0:
             polls = _count_poll(polls, PART)
 
 
@@ -91,6 +92,8 @@ def read_words(addresses: Values, masks: Values, number: Value, PART: tl.constex
     """Parts of a message, with all their loads in flight at once."""
     values = ()
     if PART.exchange == "polled":
+        # Where threads hold copies of a word, a reduction checks only one of them.
+        tl.static_assert(addresses[0].numel >= PART.threads, "a polled piece needs a word for every thread")
         tag, polls = _tag(number), 0
         words = _load_tagged(addresses, masks, tag)
         while tl.where(number < 0, 0, _any_stale(words, tag)) != 0:

@@ -11,8 +11,12 @@ from ostinato.kernels.portable.product import Arithmetic
 from ostinato.kernels.sweeps.stage import Stage
 from ostinato.layer import SECTION_ALIGNMENT, Sweep
 from ostinato.plan import Device, PortablePlan
-from ostinato.plan.portable import READ_REGISTERS, Exchange, Method, Tile
+from ostinato.plan.portable import Exchange, Method, Tile
 from ostinato.plan.problem import ceil_div, next_power_of_two
+
+READ_REGISTERS = 64  # of each thread, for a message's loads in flight
+# Tensor cores truncate to TF32. This factor adds half of its last place on average, so that truncating rounds.
+TF32_LIFT = 1 + 0.72 * 2**-11
 
 
 def _rounded_up(value: int, multiple: int) -> int:
@@ -61,8 +65,12 @@ class Part(Arithmetic):
     def reads_at_once(self) -> int:
         """Pieces of an operand, or blocks' partial sums."""
         values = self.tile.rows * (self.tile.units if self.multiplies_own else self.piece_depth)
-        is_packed = self.stage.precision == "half" and self.exchange == "counted" and not self.multiplies_own
+        is_packed = self.stage.precision == "half" and not self.has_float32_messages
         return max(1, READ_REGISTERS * (1 + is_packed) * self.threads // values)
+
+    @property
+    def has_float32_messages(self) -> bool:
+        return self.multiplies_own or self.exchange == "polled"
 
     @property
     def readable_padding(self) -> int:
@@ -132,7 +140,7 @@ def parts_of(stages: tuple[Stage, ...], plan: PortablePlan, device: Device) -> t
             published_pitch=pitches[index - 1],
             exchange=plan.exchange,
             multiplies_own=plan.multiplies_own,
-            threads=32 * plan.warps,
+            threads=device.warp_lanes * plan.warps,
         )
         for index, stage in enumerate(stages)
     )
@@ -151,9 +159,9 @@ def parked_states(stage: Stage, sweep: Sweep, is_needed: bool) -> Tensor:
     return unused.new_empty(size) if is_needed else unused
 
 
-def initial_output(stage: Stage, sweep: Sweep) -> Tensor | None:
-    """The stage's first operand, [directions, batch, depth], unless that is zero."""
-    if not stage.opens or stage.backward or sweep.entering[0] is None:
-        return None
-    slots = slice(sweep.first_slot, sweep.first_slot + stage.directions)
-    return sweep.entering[0].view(-1, sweep.sequences.batch, stage.shape.depth)[slots]
+def write_first_operand(part: Part, sweep: Sweep, buffer: Tensor) -> None:
+    """Put the initial output, if this stage reads one, in a buffer of zeros [directions, batch, pitch]."""
+    stage, depth = part.stage, part.stage.shape.depth
+    if stage.opens and not stage.backward and sweep.entering[0] is not None:
+        initial = sweep.entering[0].view(-1, sweep.sequences.batch, depth).narrow(0, sweep.first_slot, stage.directions)
+        torch.mul(initial, TF32_LIFT if part.rounds_published else 1.0, out=buffer[..., :depth])

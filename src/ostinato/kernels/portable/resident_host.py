@@ -9,7 +9,7 @@ from torch import Tensor
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.block import Turn
 from ostinato.kernels.portable.exchange import COUNTER_STRIDE, INITIAL_BUFFER
-from ostinato.kernels.portable.parts import Part, Parts, initial_output, parked_states, parts_of
+from ostinato.kernels.portable.parts import Part, Parts, parked_states, parts_of, write_first_operand
 from ostinato.kernels.portable.resident import resident_scan
 from ostinato.kernels.sweeps.stage import arguments_of, matrices_of, new_bias_sums, stages_of
 from ostinato.layer import Layer, Sweep
@@ -82,8 +82,8 @@ class ResidentScan:
         if part.exchange == "none":
             return None
         shape = (INITIAL_BUFFER.value + 1, self.layer.directions, sweep.sequences.batch, part.message_pitch)
-        is_wide = part.multiplies_own or part.exchange == "polled"
-        buffers = torch.zeros(shape, dtype=torch.float32 if is_wide else self.layer.dtype, device=where)
-        if (initial := initial_output(part.stage, sweep)) is not None:
-            buffers[INITIAL_BUFFER.value, :, :, : initial.shape[-1]] = initial
+        buffers = torch.zeros(
+            shape, dtype=torch.float32 if part.has_float32_messages else self.layer.dtype, device=where
+        )
+        write_first_operand(part, sweep, buffers[INITIAL_BUFFER.value])
         return buffers

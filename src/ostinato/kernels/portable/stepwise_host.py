@@ -10,7 +10,7 @@ from torch import Tensor
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.block import Turn
 from ostinato.kernels.portable.copy import COPIED_TILE, copy_weights
-from ostinato.kernels.portable.parts import Part, initial_output, parked_states, parts_of, placeholder
+from ostinato.kernels.portable.parts import Part, parked_states, parts_of, placeholder, write_first_operand
 from ostinato.kernels.portable.stepwise import stepwise_scan
 from ostinato.kernels.sweeps.stage import arguments_of, input_matrices_of, matrices_of, new_bias_sums, stages_of
 from ostinato.layer import Layer, Sweep
@@ -94,10 +94,12 @@ class StepwiseScan:
         """The initial output's gradient takes one more product after the last step."""
         gradients = initial_gradient.view(-1, sweep.sequences.batch, self.layer.output_size)
         for direction, weights in enumerate(sweep.weights):
-            gates = operands[direction, :, : self.layer.gate_size]
-            matmul(
-                gradients[sweep.first_slot + direction], gates, weights.weight_hh, self.layer.precision, accumulate=True
-            )
+            gates, gradient = operands[direction, :, : self.layer.gate_size], gradients[sweep.first_slot + direction]
+            if gradient.dtype == gates.dtype:
+                matmul(gradient, gates, weights.weight_hh, self.layer.precision, accumulate=True)
+            else:  # overlapping layers carry their states in float32
+                matmul(product := gates.new_empty(gradient.shape), gates, weights.weight_hh, self.layer.precision)
+                gradient.add_(product)
 
     def _links(
         self, sweep: Sweep, matrices: list[tuple[Tensor, ...]], publications: int, where: torch.device
@@ -121,8 +123,7 @@ class StepwiseScan:
         if part.method == "direct":
             return unused.new_empty(shape) if publications > 1 or not stage.opens else unused
         buffers = unused.new_zeros(shape)
-        if (initial := initial_output(stage, sweep)) is not None:
-            buffers[0, :, :, : initial.shape[-1]] = initial
+        write_first_operand(part, sweep, buffers[0])
         return buffers
 
     def _matrices(self, part: Part, sweep: Sweep) -> tuple[Tensor, ...]:

@@ -1,0 +1,107 @@
+"""Plans for the persistent plain-Triton scan.
+
+The shapes are those that won somewhere among 338 timed on an H200, and the predictions are fitted to them (17% error).
+"""
+
+from collections.abc import Iterator
+
+from ostinato.plan.overheads import LAUNCH_MICROSECONDS, input_product_microseconds, with_host
+from ostinato.plan.portable import Exchange, PortablePlan, Tile, passes, tile_of
+from ostinato.plan.problem import Device, Problem, ceil_div, next_power_of_two
+
+BYTES_PER_WARP = 20 * 1024  # of weights: 160 registers of each thread
+GATHERING_SHAPES = ((16, 4, 4), (16, 8, 8), (32, 4, 4), (64, 4, 1), (128, 8, 1), (256, 8, 1))  # results, warps, splits
+MAILING_UNITS = (16, 32, 64)
+MAX_POLLED_VALUES = 4096
+
+Shape = tuple[tuple[Tile, ...], int, bool]  # the tiles, the warps, and whether a block multiplies its own operand
+
+
+def resident_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:
+    served: set[tuple[int, ...]] = set()  # shapes that take the whole batch at once in smaller tiles
+    for rows in (8, 16, 32, 64):
+        for tiles, warps, multiplies_own in _shapes(problem, rows):
+            key = (tiles[0].units, tiles[0].splits, multiplies_own)
+            capacity = device.processors // (sum(tile.blocks for tile in tiles) * problem.directions)
+            if key in served or not capacity or not _fits(problem, device, tiles, warps, multiplies_own):
+                continue
+            teams = min(capacity, ceil_div(problem.batch, rows))
+            if rows * teams >= problem.batch:
+                served.add(key)
+            exchange = _exchange(problem, device, tiles, warps, multiplies_own)
+            step = _step_microseconds(problem, tiles, warps, multiplies_own, exchange)
+            scan = 3 * LAUNCH_MICROSECONDS + problem.steps * step * ceil_div(problem.batch, rows * teams)
+            microseconds = with_host(problem, scan + input_product_microseconds(problem, device), 3, False)
+            yield PortablePlan("resident", tiles, warps, 1, False, teams, microseconds, exchange, multiplies_own)
+
+
+def _shapes(problem: Problem, rows: int) -> Iterator[Shape]:
+    hidden, gates = problem.hidden_size, next_power_of_two(problem.gates)
+    whole = max(16, next_power_of_two(hidden))
+    if not problem.proj_size:
+        results = whole if problem.backward else whole * gates
+        yield (Tile(rows, whole, 1, whole),), 8 if results >= 128 else 4, True
+    if problem.backward and gates > 1 and not problem.proj_size:
+        piece = min(whole, 256 if -hidden % 256 < 128 else 128)  # a multiple of the units, so all mail is written
+        for units in (units for units in MAILING_UNITS if units < hidden):
+            is_large = gates * units >= 128 or _held_bytes(problem, gates * units, hidden) > 64 * 1024
+            yield (Tile(rows, units, ceil_div(hidden, units), piece),), 8 if is_large else 4, True
+        return
+    for results, warps, splits in GATHERING_SHAPES:
+        tiles = tuple(tile_of(shape, rows, results, splits, 32 if splits > 1 else 128) for shape in problem.stages)
+        is_too_wide = all(
+            tile.units >= 2 * max(16, shape.width) for tile, shape in zip(tiles, problem.stages, strict=True)
+        )
+        if sum(tile.blocks for tile in tiles) > 1 and not is_too_wide and all(tile.units for tile in tiles):
+            yield tiles, warps, False
+
+
+def _held_bytes(problem: Problem, across: int, along: int) -> int:
+    return across * along * problem.element_bytes * min(2, passes(problem))
+
+
+def _weight_sides(problem: Problem, tiles: tuple[Tile, ...], multiplies_own: bool) -> list[tuple[int, int]]:
+    """Of each stage's block of weights: the side that the block owns, and the side that the team shares."""
+    if multiplies_own:
+        return [(next_power_of_two(problem.gates) * tiles[0].units, tiles[0].blocks * tiles[0].units)]
+    pairs = zip(tiles, problem.stages, strict=True)
+    return [(next_power_of_two(shape.product_gates) * tile.units, shape.depth) for tile, shape in pairs]
+
+
+def _fits(problem: Problem, device: Device, tiles: tuple[Tile, ...], warps: int, multiplies_own: bool) -> bool:
+    sides = _weight_sides(problem, tiles, multiplies_own)
+    # Hopper multiplies 64 or more results straight from shared memory.
+    room = BYTES_PER_WARP * (8 if device.arch == 90 and sides[0][0] >= 64 else warps)
+    elements = tiles[0].rows * max(tile.units for tile in tiles) / (32 * warps)  # of the cell's tensors, in a thread
+    return max(_held_bytes(problem, *own) for own in sides) <= room and elements <= (4 if problem.backward else 8)
+
+
+def _exchange(problem: Problem, device: Device, tiles: tuple[Tile, ...], warps: int, multiplies_own: bool) -> Exchange:
+    if multiplies_own:
+        return "counted" if tiles[0].blocks > 1 else "none"
+    rows = tiles[0].rows
+    is_small = rows * max(shape.depth for shape in problem.stages) <= MAX_POLLED_VALUES
+    # Polled values are float32, which doubles a 16-bit message.
+    is_small &= rows <= (8 if problem.precision == "half" else 16)
+    has_no_copies = all(rows * tile.depth * tile.splits >= warps * device.warp_lanes for tile in tiles)
+    return "polled" if is_small and has_no_copies else "counted"
+
+
+def _step_microseconds(
+    problem: Problem, tiles: tuple[Tile, ...], warps: int, multiplies_own: bool, exchange: Exchange
+) -> float:
+    total = 0.0
+    for tile, (owned, shared) in zip(tiles, _weight_sides(problem, tiles, multiplies_own), strict=True):
+        values, depth_bytes = tile.rows * shared / warps, shared * problem.element_bytes
+        if exchange == "polled":
+            total += 0.7 + 6.2e-4 * values
+        elif exchange == "counted":
+            total += (
+                0.92 + 1e-3 * tile.blocks + values * (1.16e-3 if multiplies_own else 1.4e-4 * problem.element_bytes)
+            )
+        total += 0.15 + 3.9e-7 * owned * depth_bytes * passes(problem) * tile.rows
+        total += 0.0 if multiplies_own else 3e-4 * depth_bytes / tile.splits
+        total += 3.6e-4 * tile.splits * tile.rows * owned if tile.splits > 1 else 0.0
+        work = tile.rows * tile.units * (problem.gates + 1 + problem.extra_values) / warps
+        total += work * (1.6e-3 if problem.backward else 4e-4)
+    return total
