@@ -1,23 +1,50 @@
 """compute-sanitizer on every kernel family. A child takes several families, because it is slow to start."""
 
+from itertools import product
+
 import pytest
 
-from support.sanitizing import FINISHED, read_past_a_bias, run_calls, sanitize, summary
+from support.sanitizing import (
+    FINISHED,
+    hazards,
+    read_past_a_bias,
+    run_calls,
+    run_calls_with_every_lane_arriving,
+    sanitize,
+    summary,
+)
 from support.standard import families_here
+from support.variants import FAMILIES
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.wave("long")
-@pytest.mark.parametrize("tool", ["racecheck", "memcheck", "synccheck"])
-@pytest.mark.parametrize("on_hopper", [True, False], ids=["hopper", "others"])
-def test_the_sanitizer_reports_nothing(tool, on_hopper):
-    names = [str(variant) for variant in families_here() if variant.needs_hopper == on_hopper]
+@pytest.mark.parametrize(
+    ("tool", "families"),
+    [("racecheck", "others"), *product(["memcheck", "synccheck"], ["hopper", "others"])],
+)
+def test_the_sanitizer_reports_nothing(tool, families):
+    names = [str(variant) for variant in families_here() if variant.needs_hopper == (families == "hopper")]
     if not names:
         pytest.skip("needs a Hopper GPU")
     child = sanitize(tool, run_calls, names)
     if child.returncode or FINISHED not in child.stdout:
         pytest.fail(summary(child), pytrace=False)
+
+
+@pytest.mark.wave("long")
+@pytest.mark.parametrize("variant", [variant for variant in FAMILIES if variant.needs_hopper], ids=str)
+def test_racecheck_reports_only_the_reuse_that_mail_orders(variant):
+    """A buffer is written again after mail or a poll that depends on its last reads. racecheck cannot see that."""
+    child = sanitize("racecheck", run_calls_with_every_lane_arriving, [str(variant)], "--racecheck-report", "hazard")
+    explained = (
+        set() if variant.family == "hopper block" else {("WAR", "other", "product"), ("WAR", "product", "other")}
+    )
+    print(hazards(child))
+    assert FINISHED in child.stdout, summary(child)
+    assert set(hazards(child)) <= explained, summary(child)
+    assert hazards(child) or child.returncode == 0, summary(child)
 
 
 @pytest.mark.wave("medium")

@@ -141,6 +141,7 @@ def test_persistent_refuses_weights_that_do_not_fit():
 
 def test_without_a_place_for_compiled_kernels_the_results_are_right_and_the_cause_is_named(tmp_path, monkeypatch):
     (tmp_path / "file").touch()  # not even root can write below a plain file
+    monkeypatch.delenv("PYTHONWARNINGS", raising=False)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
     child = run_python(
         "from ostinato.choice import Choice\n"

@@ -121,7 +121,8 @@ class Trial:
         self.final_gradients = [draw(shape, case.gradient_scale) for shape in state_shapes]
         if case.gradients == "last step":
             self.dy[:-1] = 0
-        if case.cell == "relu" and (case.tf32 or case.dtype.itemsize == 2):
+        has_many_sums = self.dy.numel() * case.layers > 200_000  # even in float32, one in a few million changes sign
+        if case.cell == "relu" and (case.tf32 or case.dtype.itemsize == 2 or has_many_sums):
             self._avoid_the_kink()
         self.lengths = self._draw_lengths() if case.layout in ("lengths", "both", "packed") else None
         self.resets = (torch.rand(steps, batch) < 0.25).to(case.device) if case.layout in ("resets", "both") else None

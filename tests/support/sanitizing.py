@@ -1,9 +1,12 @@
 """Running calls under NVIDIA's compute-sanitizer."""
 
+import os
 import re
 import shutil
 import sys
+import tempfile
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +29,24 @@ def run_calls(names):
     print(FINISHED, flush=True)
 
 
+def run_calls_with_every_lane_arriving(names):
+    """A warp's one arrival stands for all its lanes, which racecheck cannot follow. Its cache must be its own."""
+    import triton.language as tl
+
+    with mock.patch("ostinato.kernels.ptx.ARRIVING_LANES", tl.constexpr(32)), tempfile.TemporaryDirectory() as cache:
+        os.environ["TRITON_CACHE_DIR"] = cache
+        for name in names:
+            Trial(standard_case(BY_NAME[name], "tf32", steps=5, batch=2)).run(BY_NAME[name].choice)
+            torch.cuda.synchronize()
+    print(FINISHED, flush=True)
+
+
+def hazards(child):
+    """How often racecheck reports each (kind, role of the first thread, role of the second)."""
+    found = re.findall(r"Potential (\w+) hazard.*\n.* Thread \((\d+),.*\n.* Thread \((\d+),", child.stdout)
+    return Counter((kind, *("product" if int(own) < 256 else "other" for own in pair)) for kind, *pair in found)
+
+
 def read_past_a_bias(names):
     """Only the scan reads a bias."""
     variant = BY_NAME[names[0]]
@@ -36,7 +57,7 @@ def read_past_a_bias(names):
     torch.cuda.synchronize()
 
 
-def sanitize(tool, function, names, timeout=110):
+def sanitize(tool, function, names, *options, timeout=110):
     """The finished child. The calls run here first, which compiles their kernels and tells their names."""
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on the PATH")
@@ -45,7 +66,7 @@ def sanitize(tool, function, names, timeout=110):
         run_calls(names)
     command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"]  # or all tensors lie in a few large allocations
     command += ["timeout", "--kill-after=5", str(timeout)]  # it also ends the process that the tool has started
-    command += ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--print-limit", "300"]
+    command += ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--print-limit", "100000", *options]
     command += ["--report-api-errors", "no", "--show-backtrace", "no"]
     command += ["--num-cuda-barriers", "256"] * (tool == "synccheck")  # it cannot count barriers made in inline PTX
     command += [word for name in sorted(kernels) for word in ("--kernel-name", f"kns={name}")]

@@ -1,8 +1,9 @@
-"""Float32 functions for generated cells, in three ``MATH`` modes.
+"""Float32 functions for generated cells, in four ``MATH`` modes.
 
 - ``"portable"``: plain Triton, for the interpreter and AMD.
 - ``"accurate"``: NVIDIA's one-instruction exp2 and reciprocal, good to about 2 ulp. Subnormals count as zero.
-- ``"quick"``: the same, but tanh is the hardware's approximation, with a relative error of up to 2**-11.
+- ``"brisk"``: the same, but a sigmoid near 1 may be biased by an ulp.
+- ``"quick"``: as brisk, and tanh is the hardware's approximation, with a relative error of up to 2**-11.
 """
 
 import triton
@@ -49,7 +50,7 @@ def log1p(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def sigmoid(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
     # Never through tanh: a nearly closed gate would lose its relative accuracy.
-    if MATH == "quick":
+    if MATH == "quick" or MATH == "brisk":
         gate = reciprocal(1.0 + exp2(x * -LOG2_E, MATH), MATH)
     else:  # a reciprocal near 1 is biased, which adds up in a long memory
         small = exp2(tl.abs(x) * -LOG2_E, MATH)

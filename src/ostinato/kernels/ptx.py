@@ -11,6 +11,8 @@ from ostinato.kernels.values import Value, Values
 
 # One try suspends the thread for a while, so this many take minutes; only a broken launch waits that long.
 MAX_BARRIER_TRIES = gl.constexpr(1 << 28)
+# Of a warp. With 32, compute-sanitizer can follow the handovers: it credits an arrival to its own thread alone.
+ARRIVING_LANES = gl.constexpr(1)
 
 
 @gluon.constexpr_function
@@ -213,7 +215,9 @@ def sync_warp() -> None:
 def arrive_as_warp(barrier: Value) -> None:
     """One arrival that releases what all lanes have done."""
     sync_warp()
-    _run(_if_set(1, "mbarrier.arrive.shared.b64 _, [$2]"), ((thread_index() % 32 == 0).to(gl.int32), barrier))
+    _run(
+        _if_set(1, "mbarrier.arrive.shared.b64 _, [$2]"), ((thread_index() % 32 < ARRIVING_LANES).to(gl.int32), barrier)
+    )
 
 
 @gluon.jit
@@ -262,12 +266,7 @@ def expect_bytes(barrier: Value, count: Value, enabled: Value) -> None:
 
 
 @gluon.jit
-def await_phase(barrier: Value, parity: Value, IN_CLUSTER: gl.constexpr = False) -> None:
-    """Acquire what this block's threads have released, or what the cluster has stored in its shared memory."""
-    SCOPE: gl.constexpr = ".relaxed.cluster" if IN_CLUSTER else ""
-    FENCE: gl.constexpr = "fence.acquire.sync_restrict::shared::cluster.cluster;" if IN_CLUSTER else ""
-    TRY: gl.constexpr = "mbarrier.try_wait.parity" + SCOPE + ".shared.b64 p, [$1], $2; @p bra DONE;"
+def await_phase(barrier: Value, parity: Value) -> None:
+    TRY: gl.constexpr = "mbarrier.try_wait.parity.shared.b64 p, [$1], $2; @p bra DONE;"
     COUNT: gl.constexpr = f"add.u32 n, n, 1; setp.lt.u32 p, n, {MAX_BARRIER_TRIES}; @p bra AGAIN; trap;"
-    _run(
-        "{ .reg .pred p; .reg .u32 n; mov.u32 n, 0; AGAIN: " + TRY + COUNT + " DONE: " + FENCE + " }", (barrier, parity)
-    )
+    _run("{ .reg .pred p; .reg .u32 n; mov.u32 n, 0; AGAIN: " + TRY + COUNT + " DONE: }", (barrier, parity))

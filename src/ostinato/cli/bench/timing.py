@@ -13,13 +13,17 @@ Call = Callable[[], object]
 
 DEFAULT_SECONDS = 0.1
 SAMPLES = 5
+WARM_UP_CALLS = 4  # with the first two, enough for a call to be replayed from a tape
 FEWEST_SAMPLES = 3  # for calls so slow that they overrun the time allowed
 
 
 def time_eager(call: Call, seconds: float = DEFAULT_SECONDS) -> float:
     """Milliseconds a call, host time included: the median over bursts of calls that take about `seconds` in all."""
     call()
-    single = _time_burst(call, 1)
+    single, spent = _time_burst(call, 1), 0.0
+    for _ in range(WARM_UP_CALLS):
+        if (spent := spent + single) < 2 * seconds:
+            single = _time_burst(call, 1)
     burst = max(1, round(seconds / SAMPLES / single))
     samples = [single] if burst == 1 else []
     while len(samples) < FEWEST_SAMPLES or sum(samples) * burst < seconds:

@@ -98,7 +98,7 @@ def await_full(buffer: Buffer) -> None:
 def await_mail(buffer: Buffer, count: Value, is_announcer: Value) -> None:
     """Wait until the cluster has sent `count` bytes to a buffer."""
     ptx.expect_bytes(buffer.barrier, count, is_announcer)
-    ptx.await_phase(buffer.barrier, buffer.parity, True)
+    await_full(buffer)
 
 
 @gluon.jit
@@ -110,11 +110,12 @@ def set_up(tiles: Value, tile_rows: Value, GEOMETRY: gl.constexpr) -> None:
         ptx.store_shared(start + thread * 16, (zero, zero, zero, zero), start + thread * 16 < end)
     block_barrier()
     # Warps arrive: 8 for products, 4 feeders, and those of the cell that have a row. Mail has its one announcer.
+    LANES: gl.constexpr = ptx.ARRIVING_LANES
     tile, barrier = thread // 4, thread % 4
-    publishers = 1 if GEOMETRY.gather == "cluster" else (tile_rows + 1) // 2
-    arrivals = gl.where(barrier < 2, publishers, 1 if GEOMETRY.product.reducers > 1 else 8)
+    publishers = 1 if GEOMETRY.gather == "cluster" else (tile_rows + 1) // 2 * LANES
+    arrivals = gl.where(barrier < 2, publishers, 1 if GEOMETRY.product.reducers > 1 else 8 * LANES)
     ptx.init_barrier(tile_memory(tile, GEOMETRY) + barrier * 8, arrivals, tile < tiles)
-    ptx.init_barrier(feed + barrier * 8, gl.where(barrier < 2, 4, 8), tile == 0)
+    ptx.init_barrier(feed + barrier * 8, gl.where(barrier < 2, 4, 8) * LANES, tile == 0)
     if GEOMETRY.partials_bytes:
         partials = tile_memory(tile, GEOMETRY) + GEOMETRY.tile_partials_offset
         ptx.init_barrier(partials + barrier * 8, zero + 1, (tile < tiles) & (barrier < 2))

@@ -8,8 +8,10 @@ Mailed partial sums have two inboxes, for the same reason: a sender of n + 2 has
 receiver made after it had read n. Within a block, one inbox is enough, since its product of n + 1 needs what the cell
 made of n. The feeder runs ahead of all this, so it waits on a barrier until the product has freed a buffer.
 
-In a cluster, `st.async` counts its bytes on the receiver's barrier with release semantics. The wait is followed by
-an acquiring fence at cluster scope that covers only shared memory: a full one would wait for every load in flight.
+In a cluster, `st.async` counts its bytes on the receiver's barrier with release semantics. The wait acquires at block
+scope, where the PTX memory model asks for cluster scope. That rests on the hardware: the data is in the waiting
+block's own shared memory, which no cache fronts. Even the narrowest cluster fence (`sync_restrict`) compiles to
+nothing but a wait for every load in flight, which cost training 5 to 20%.
 Bytes may arrive before they are expected: a phase also needs the arrival that announces them.
 
 Through L2 there is no flag to order against the data. Each 32-bit word carries a tag that flips whenever its

@@ -6,7 +6,7 @@ values, around an anchor that keeps them from cancelling. It is a block's first 
 
 A tile has two buffers and two barriers, for even and odd rounds. A warp sends round n + 2 only after all of round
 n + 1 has reached its block, and every warp of the cluster sent that after it had read round n. Each block waits for
-all its mail, so none reaches a block that has ended.
+all its mail, so none reaches a block that has ended. `exchange` says why the wait has block scope.
 """
 
 import triton.language as tl

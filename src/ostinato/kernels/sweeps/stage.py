@@ -77,7 +77,7 @@ class Stage(Constants):
 def stages_of(layer: Layer, problem: Problem, device: Device, fuses_input: bool, saves: bool) -> tuple[Stage, ...]:
     shapes, record = problem.stages, layer.record
     # The slope 1 - tanh^2 magnifies the quick tanh's error, though no more than saving a slot in 16 bits does.
-    accurate = layer.precision == "exact" or (problem.backward and layer.precision == "tf32")
+    math = {"exact": "accurate", "tf32": "brisk" if problem.backward else "quick", "half": "quick"}[layer.precision]
     return tuple(
         Stage(
             cell=lower(PROJECTION if shape.is_projection else layer.cell),
@@ -96,7 +96,7 @@ def stages_of(layer: Layer, problem: Problem, device: Device, fuses_input: bool,
             statistics_column=record.statistics,
             dtype=DTYPES[layer.dtype],
             precision=layer.precision,
-            math="portable" if device.backend != "cuda" else "accurate" if accurate else "quick",
+            math=math if device.backend == "cuda" else "portable",
             reverse=layer.reverse,
             stacked=layer.stacked,
             overruns=layer.stacked,
