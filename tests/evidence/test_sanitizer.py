@@ -29,6 +29,8 @@ def test_the_sanitizer_reports_nothing(tool, families):
     if not names:
         pytest.skip("needs a Hopper GPU")
     child = sanitize(tool, run_calls, names)
+    if "overflow of tracked cuda::barrier structures" in child.stdout:
+        pytest.skip("compute-sanitizer lost track of the barriers, and says that its results may be wrong")
     if child.returncode or FINISHED not in child.stdout:
         pytest.fail(summary(child), pytrace=False)
 
@@ -36,12 +38,10 @@ def test_the_sanitizer_reports_nothing(tool, families):
 @pytest.mark.wave("long")
 @pytest.mark.parametrize("variant", [variant for variant in FAMILIES if variant.needs_hopper], ids=str)
 def test_racecheck_reports_only_the_reuse_that_mail_orders(variant):
-    """A buffer is written again after mail or a poll that depends on its last reads. racecheck cannot see that."""
+    """A buffer is written again after mail that depends on its last reads. racecheck cannot see that."""
     child = sanitize("racecheck", run_calls_with_every_lane_arriving, [str(variant)], "--racecheck-report", "hazard")
-    explained = (
-        set() if variant.family == "hopper block" else {("WAR", "other", "product"), ("WAR", "product", "other")}
-    )
-    print(hazards(child))
+    reuse = {("WAR", "other", "product"), ("WAR", "product", "other")}
+    explained = reuse if variant.family == "hopper cluster" else set()
     assert FINISHED in child.stdout, summary(child)
     assert set(hazards(child)) <= explained, summary(child)
     assert hazards(child) or child.returncode == 0, summary(child)

@@ -11,7 +11,7 @@ made of n. The feeder runs ahead of all this, so it waits on a barrier until the
 In a cluster, `st.async` counts its bytes on the receiver's barrier with release semantics. The wait acquires at block
 scope, where the PTX memory model asks for cluster scope. That rests on the hardware: the data is in the waiting
 block's own shared memory, which no cache fronts. Even the narrowest cluster fence (`sync_restrict`) compiles to
-nothing but a wait for every load in flight, which cost training 5 to 20%.
+nothing but a wait for every load in flight, which cost training 5 to 10%.
 Bytes may arrive before they are expected: a phase also needs the arrival that announces them.
 
 Through L2 there is no flag to order against the data. Each 32-bit word carries a tag that flips whenever its
