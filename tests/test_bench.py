@@ -202,7 +202,7 @@ def test_floor(shape, training, ms, bound):
 
 
 def test_eager_time_is_a_median_that_ignores_warm_up(monkeypatch):
-    durations, clock = iter([9.0, 0.02, 0.02, 0.5]), [0.0]
+    durations, clock = iter([9.0, 0.03, 0.03, 0.03, 0.05, 0.02, 0.02, 0.5]), [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     assert time_eager(lambda: clock.insert(0, clock[0] + next(durations)), seconds=0.1) == pytest.approx(20)
 
