@@ -318,3 +318,15 @@ def test_gradients_for_each_sample():
     found = torch.vmap(torch.func.grad(loss), (None, 1))(weights, X)
     wanted = torch.autograd.grad(loss(weights, X[:, 1]), list(weights.values()))
     torch.testing.assert_close([gradient[1] for gradient in found.values()], list(wanted))
+
+
+def test_an_infinite_slope_in_the_padding_does_not_reach_a_differentiable_gradient():
+    root = ostinato.cell(gates=1, states=1)(lambda x, r, state: (x[0].abs().sqrt() + r[0],))
+    layer, x, lengths = ostinato.Recurrent(root, 3, 4, bias=False), torch.randn(3, 2, 3), [3, 1]
+
+    def gradients(create_graph):
+        with ostinato.algorithm("loop"):
+            y, _ = layer(x, lengths=lengths)
+            return torch.autograd.grad(y.sum(), list(layer.parameters()), create_graph=create_graph)
+
+    torch.testing.assert_close(gradients(True), gradients(False))

@@ -31,7 +31,7 @@ def test_overlapped_layers_match_the_oracle(algorithm, case):
     before = [tensor.detach().clone() for tensor in given]
     trial.check(choice)
     torch.testing.assert_close(given, before, rtol=0, atol=0, equal_nan=True)  # rounds overwrite their states
-    assert "forward, the layers overlap in 2 chunks" in str(trial.explain(choice))
+    assert trial.explain(choice).reason.count("the layers overlap in 2 chunks") == 1 + case.trains
 
 
 def chunks(steps=4000, batch=8, layout="dense", algorithm="auto", **options):

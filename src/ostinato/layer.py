@@ -17,8 +17,8 @@ Precision = Literal["half", "tf32", "exact"]
 SECTION_ALIGNMENT = 8  # elements; cuBLAS's fast kernels want 16 bytes
 
 
-def _padded(width: int) -> int:
-    return -(-width // SECTION_ALIGNMENT) * SECTION_ALIGNMENT
+def rounded_up(width: int, multiple: int = SECTION_ALIGNMENT) -> int:
+    return -(-width // multiple) * multiple
 
 
 class RecordLayout(NamedTuple):
@@ -59,10 +59,9 @@ class Layer:
     def gate_size(self) -> int:
         return self.cell.gates * self.hidden_size
 
-    @cached_property
-    def input_pitch(self) -> int:
-        """The pitch of a record that holds only the input products and the cell's mask, as in inference."""
-        return _padded(self.cell.inputs * self.hidden_size)
+    def record_pitch(self, saves: bool) -> int:
+        """A record that saves nothing holds only the input products and the cell's mask."""
+        return self.record.pitch if saves else rounded_up(self.cell.inputs * self.hidden_size)
 
     @cached_property
     def summed_sizes(self) -> tuple[int, ...]:
@@ -76,13 +75,13 @@ class Layer:
 
     @cached_property
     def record(self) -> RecordLayout:
-        projected = _padded(trace(self.cell).slots * self.hidden_size)
-        output = projected + _padded(self.proj_size)
-        memory = output + _padded(self.output_size)
-        hidden = _padded(self.hidden_size)
+        projected = rounded_up(trace(self.cell).slots * self.hidden_size)
+        output = projected + rounded_up(self.proj_size)
+        memory = output + rounded_up(self.output_size)
+        hidden = rounded_up(self.hidden_size)
         unprojected = memory + (self.cell.states - 1) * hidden
         statistics = unprojected + (hidden if self.proj_size else 0)
-        pitch = statistics + _padded(self.statistics_size)
+        pitch = statistics + rounded_up(self.statistics_size)
         states = (output, *range(memory, unprojected, hidden))
         return RecordLayout(projected, output, states, unprojected, statistics, pitch)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ostinato.plan import Problem
-from ostinato.plan.portable import MAX_DIRECT_STEPS
+from ostinato.plan.stepwise import MAX_DIRECT_STEPS
 from ostinato.reference import GATES
 from support.cases import LAYOUTS, PRECISIONS, Case
 from support.design import KERNEL_PRECISIONS

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ostinato.choice import Choice
 from ostinato.plan import Device
-from ostinato.plan.portable import stepwise_plans
+from ostinato.plan.stepwise import stepwise_plans
 from support.cases import Case
 
 H100_CLUSTERS = (132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7)

@@ -81,9 +81,7 @@ def _forward_layer(
     y = record = None
     mask = _mask(call, index, call.stack.program.device)
     if saves or not scan.fuses_input:
-        record = x.new_empty(
-            (call.sequences.rows, layer.directions, layer.record.pitch if saves else layer.input_pitch)
-        )
+        record = x.new_empty((call.sequences.rows, layer.directions, layer.record_pitch(saves)))
         if not scan.fuses_input:
             write_input_products(layer, weights, x, record)
             if mask is not None:

@@ -14,7 +14,7 @@ from ostinato.network import Weights
 from ostinato.plan import Device
 from ostinato.sequences import Rows
 
-# Up to here the host takes longer to call cuBLAS than one plain kernel takes for all of a layer's weights.
+# Up to about here (an estimate) one plain kernel makes all of a layer's gradients before the host could call cuBLAS.
 SHORT_ROWS, SHORT_MULTIPLIES = 256, 3e8
 
 Product = tuple[Tensor, Tensor, Tensor]  # out = left.T @ right

@@ -18,8 +18,8 @@ from ostinato.errors import DoesNotFitError, UnsupportedError
 from ostinato.layer import Layer, Precision, Scan
 from ostinato.network import Network
 from ostinato.plan import Device, Plan, PortablePlan, Problem, ranked_plans
-from ostinato.plan.portable import MAX_DIRECT_STEPS
 from ostinato.plan.problem import next_power_of_two
+from ostinato.plan.stepwise import MAX_DIRECT_STEPS
 from ostinato.plan.wavefront import best_chunks
 from ostinato.tape import Tapes
 
@@ -55,7 +55,7 @@ def _kernel_device(where: torch.device, dtype: torch.dtype, forced: bool) -> Dev
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     from ostinato.kernels import devices
-    from ostinato.kernels.values import INTERPRETING
+    from ostinato.kernels.interpreter import INTERPRETING
 
     if INTERPRETING:
         return devices.INTERPRETER if forced else "Triton's interpreter runs only a forced algorithm"

@@ -54,9 +54,8 @@ def forward(
     layers, saves = stack.layers, stack.program.trains
     # The layers are at different steps, so in inference they share one output and one record.
     distinct, sharers = (len(layers), 1) if saves else (1, len(layers))
-    pitch = layers[0].record.pitch if saves else layers[0].input_pitch
     outputs = tuple(x.new_empty(*x.shape[:-1], stack.network.output_size) for _ in range(distinct)) * sharers
-    records = tuple(x.new_empty(sequences.rows, 1, pitch) for _ in range(distinct)) * sharers
+    records = tuple(x.new_empty(sequences.rows, 1, layers[0].record_pitch(saves)) for _ in range(distinct)) * sharers
 
     def hand_over(index: int, span: Span) -> None:
         rows, above = sequences.rows_in(span), index + 1

@@ -144,7 +144,7 @@ def row_scan(args: Fields, matrices: Values, input_matrices: Values, launched: S
     units = gl.arange(0, ROW.lanes, gl.SliceLayout(0, LAYOUT))[None, :]
     everywhere = units + 0 * sequence
     span = own_span(args, direction, launched, STAGE)
-    if (args.lengths is not None or args.offsets is not None) and not STAGE.stacked:
+    if STAGE.ends_early:
         longest = ptx.max_in_warp(length_of(args, gl.program_id(0) * ROWS + ptx.thread_index() // ROW.lanes))
         span = span_until(args, direction, longest, STAGE)
     weights = _load_weights(of_direction(matrices, direction), everywhere, STAGE.shape.depth, STAGE)

@@ -8,7 +8,8 @@ from ostinato.layer import Layer, Scan
 from ostinato.plan import Device, Plan, Problem
 
 SCANS = {"warp": RowScan, "triton persistent": ResidentScan, "triton stepwise": StepwiseScan}
+SCANS |= dict.fromkeys(("hopper block", "hopper cluster", "hopper grid"), HopperScan)
 
 
 def scan_for(layer: Layer, problem: Problem, plan: Plan, device: Device, saves: bool) -> Scan:
-    return SCANS.get(plan.family, HopperScan)(layer, problem, plan, device, saves)
+    return SCANS[plan.family](layer, problem, plan, device, saves)

@@ -12,17 +12,6 @@ Value: TypeAlias = tl.tensor  # also a pointer or a scalar
 Values: TypeAlias = tl.tuple
 Fields: TypeAlias = tl.tuple  # a named tuple from the host, such as `Arguments`
 
-INTERPRETING = tl.constexpr(bool(triton.knobs.runtime.interpret))
-
-
-@triton.jit
-def store_rounded(address: Value, values: Value, mask: Value) -> None:
-    """Store float32 values in the address's type. The interpreter by itself would truncate them to bfloat16."""
-    if INTERPRETING and address.dtype.element_ty == tl.bfloat16:
-        rounded = ((values.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
-        values = tl.where(values == values, rounded, values)
-    tl.store(address, values, mask)
-
 
 @triton.jit
 def pairwise_sum(terms: Values) -> Value:

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from ostinato.plan.hopper import COMPILATION_HANDICAP, HopperPlan, hopper_plans
-from ostinato.plan.portable import PortablePlan, library_plan, stepwise_plans
+from ostinato.plan.portable import PortablePlan
 from ostinato.plan.problem import Device, Problem, ceil_div
 from ostinato.plan.resident import resident_plans
 from ostinato.plan.row import RowPlan, row_plans
+from ostinato.plan.stepwise import library_plan, stepwise_plans
 
 Plan = HopperPlan | PortablePlan | RowPlan
 

@@ -18,8 +18,10 @@ MAX_TEAMS = 65535  # the limit of a grid's second axis
 FAVOURITES = 3
 COMPILATION_HANDICAP = 1.25
 
-RAGGED_ALLOWANCE = 1.07  # what a ragged plan may cost if all the sequences turn out to be long
-SORTING_MICROSECONDS = 20.0
+# What two waves may be predicted to cost if all the sequences turn out to be long. At batch 2048 on an H200 they cost
+# 19% with full lengths and saved 21% with ragged ones.
+RAGGED_ALLOWANCE = 1.07
+SORTING_MICROSECONDS = 20.0  # an estimate, for the argsort of the lengths
 
 
 @dataclass(frozen=True)

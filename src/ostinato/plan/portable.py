@@ -1,33 +1,9 @@
-"""What a plain-Triton plan is, and the stepwise ones, which fit at any size."""
+"""What a plain-Triton plan is. `resident` and `stepwise` make them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ostinato.layer import SECTION_ALIGNMENT
-from ostinato.plan.overheads import (
-    BYTES_PER_MICROSECOND,
-    LAUNCH_MICROSECONDS,
-    input_product_microseconds,
-    library_microseconds,
-)
-from ostinato.plan.problem import Device, Problem, StageShape, ceil_div, next_power_of_two
-
-MAX_DIRECT_STEPS = 3
-HOST_MICROSECONDS = 12.0  # the least that an eager step takes
-
-# The shapes of a block that won somewhere in a search on an H200. The predictions below are fitted to that search.
-# (rows, results, warps, splits, bytes of depth)
-STREAMED_SHAPES = (
-    (8, 16, 4, 4, 256),
-    (16, 32, 4, 4, 128),
-    (16, 64, 4, 1, 512),
-    (32, 64, 4, 1, 256),
-    (64, 64, 4, 1, 256),
-    (128, 128, 8, 1, 128),
-)
-MAX_ELEMENTS = 16  # of the cell's tensors in a thread; more spill
-
+from ostinato.plan.problem import Problem, StageShape, ceil_div, next_power_of_two
 
 # Where the weights are while they are multiplied:
 #   resident  on the chip, for the whole sequence
@@ -88,61 +64,6 @@ def tile_of(shape: StageShape, rows: int, results: int, splits: int, depth: int)
     return Tile(rows, units, ceil_div(shape.width, units), depth, splits)
 
 
-def _cell_microseconds(problem: Problem, tile: Tile) -> float:
-    return (
-        tile.rows * tile.units * (problem.gates + 1 + problem.extra_values) * (7.3e-4 if problem.backward else 2.4e-4)
-    )
-
-
 def passes(problem: Problem) -> int:
     """Products that make one product of the wanted precision."""
     return 3 if problem.precision == "exact" else 1
-
-
-def stepwise_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:
-    """The first shape fits every device."""
-    is_direct = problem.steps <= MAX_DIRECT_STEPS
-    # Fusing saves a launch and a round trip through memory, but TF32 operands must then be rounded as they come.
-    is_worthwhile = is_direct or (problem.batch >= 1024 and problem.precision == "half" and problem.input_size % 8 == 0)
-    fuses_input = is_worthwhile and not problem.backward and problem.input_size > 0
-    for rows, results, warps, splits, depth_bytes in STREAMED_SHAPES:
-        tiles = tuple(
-            tile_of(shape, rows, results, splits, depth_bytes // problem.element_bytes) for shape in problem.stages
-        )
-        if rows >= 2 * max(problem.batch, 8) or rows * max(tile.units for tile in tiles) > MAX_ELEMENTS * 32 * warps:
-            continue
-        piece_bytes = (rows + results) * splits * depth_bytes * min(2, passes(problem))
-        pipelining = max(1, min(4, device.shared_bytes * 3 // 4 // piece_bytes))
-        teams, total = ceil_div(problem.batch, rows), 0.0
-        for shape, tile in zip(problem.stages, tiles, strict=True):
-            depth = shape.depth + (problem.input_size if fuses_input and not shape.is_projection else 0)
-            product = 1.25e-5 * (rows + results) * depth * problem.element_bytes * passes(problem)
-            product *= 2.9 if is_direct else 1
-            product += 4e-4 * splits * rows * results if splits > 1 else 0
-            product *= 1 - 1 / problem.steps if problem.backward else 1  # its first step has none
-            waves = ceil_div(tile.blocks * teams * problem.directions, device.processors)
-            step = 2.1 + waves * (0.55 + product + _cell_microseconds(problem, tile))
-            total += problem.steps * (step + max(step, HOST_MICROSECONDS)) / 2
-        total += 0.0 if is_direct else 3 * LAUNCH_MICROSECONDS
-        total += 0.0 if fuses_input else input_product_microseconds(problem, device)
-        yield PortablePlan("direct" if is_direct else "streamed", tiles, warps, pipelining, fuses_input, teams, total)
-
-
-def library_plan(problem: Problem, device: Device) -> PortablePlan:
-    rows, tiles, total = 16, [], input_product_microseconds(problem, device) + 2 * LAUNCH_MICROSECONDS
-    products = problem.steps - problem.backward  # backward's first step has none
-    for shape in problem.stages:
-        units = min(64, next_power_of_two(shape.width))
-        if problem.reduced_words:  # a block needs all the units
-            units = next_power_of_two(shape.width)
-            rows = max(1, min(rows, 512 // units))
-        tiles.append(Tile(rows, units, ceil_div(shape.width, units), SECTION_ALIGNMENT))
-        results = shape.product_gates * shape.width
-        product = library_microseconds(problem, device, problem.batch, results, shape.depth)
-        values = (3 * problem.gates + 3 if problem.backward else 2 * problem.gates + 2) * problem.element_bytes
-        cell = problem.directions * problem.batch * shape.width * (values + 8 * shape.states) / BYTES_PER_MICROSECOND
-        total += products * (product + max(product, 2 * HOST_MICROSECONDS * problem.directions)) / 2
-        total += problem.steps * (LAUNCH_MICROSECONDS + cell)
-        if results % SECTION_ALIGNMENT or shape.depth % SECTION_ALIGNMENT:
-            total += 3 * library_microseconds(problem, device, 1, results, shape.depth)  # a padded copy
-    return PortablePlan("library", tuple(tiles), 4, 1, False, ceil_div(problem.batch, rows), total)

@@ -12,7 +12,7 @@ from ostinato.plan.problem import Device, Problem, ceil_div, next_power_of_two
 BYTES_PER_WARP = 20 * 1024  # of weights: 160 registers of each thread
 GATHERING_SHAPES = ((16, 4, 4), (16, 8, 8), (32, 4, 4), (64, 4, 1), (128, 8, 1), (256, 8, 1))  # results, warps, splits
 MAILING_UNITS = (16, 32, 64)
-MAX_POLLED_VALUES = 4096
+MAX_POLLED_VALUES = 4096  # polling beat the counter by 10% at this size, and lost by 20% at 6144
 
 Shape = tuple[tuple[Tile, ...], int, bool]  # the tiles, the warps, and whether a block multiplies its own operand
 
@@ -44,6 +44,7 @@ def _shapes(problem: Problem, rows: int) -> Iterator[Shape]:
     if problem.backward and gates > 1 and not problem.proj_size:
         piece = min(whole, 256 if -hidden % 256 < 128 else 128)  # a multiple of the units, so all mail is written
         for units in (units for units in MAILING_UNITS if units < hidden):
+            # Four warps took about twice as long as eight over the large ones.
             is_large = gates * units >= 128 or _held_bytes(problem, gates * units, hidden) > 64 * 1024
             yield (Tile(rows, units, ceil_div(hidden, units), piece),), 8 if is_large else 4, True
         return
@@ -73,6 +74,7 @@ def _fits(problem: Problem, device: Device, tiles: tuple[Tile, ...], warps: int,
     # Hopper multiplies 64 or more results straight from shared memory.
     room = BYTES_PER_WARP * (8 if device.arch == 90 and sides[0][0] >= 64 else warps)
     elements = tiles[0].rows * max(tile.units for tile in tiles) / (32 * warps)  # of the cell's tensors, in a thread
+    # With 8 elements a backward step took up to 1.7 times as long as with 4.
     return max(_held_bytes(problem, *own) for own in sides) <= room and elements <= (4 if problem.backward else 8)
 
 

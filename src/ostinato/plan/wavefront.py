@@ -7,8 +7,9 @@ from ostinato.plan.overheads import input_product_microseconds
 from ostinato.plan.problem import Device, Problem
 
 MAX_LAYERS = 8  # a launch picks each layer's tensors from a list
-MAX_CHUNKS = 32
-FEWEST_STEPS = 16  # in a chunk
+MAX_CHUNKS = 32  # no stack gained from more than 16, and a tape has a limited length
+FEWEST_STEPS = 16  # in a chunk; fewer take less time than the round's launches
+BACKWARD_WITH_PRODUCTS = 1.2  # over its plans, which leave out the products for dx and the weights
 LEAST_GAIN = 1.15  # overlapping costs compilations
 
 # A round is a launch, and a product for each layer that hands a chunk to the next.
@@ -34,7 +35,7 @@ def best_chunks(
     products = share * sum(input_product_microseconds(problem, device) for problem in problems)
     separate, each_round = share * sum(alone), ROUND_MICROSECONDS + handovers * HANDOVER_MICROSECONDS
     host_pass, host_handover = HOST_MICROSECONDS[trains]
-    spare = separate * (1.2 if problems[0].backward else 1) - host_pass  # backward's plans leave the products out
+    spare = separate * (BACKWARD_WITH_PRODUCTS if problems[0].backward else 1) - host_pass
     affordable = (spare - handovers * HOST_ROUND_MICROSECONDS) / (HOST_ROUND_MICROSECONDS + handovers * host_handover)
     balanced = sqrt(handovers * share * min(alone) / each_round)
     chunks = min(round(balanced), int(affordable), MAX_CHUNKS, steps // FEWEST_STEPS)

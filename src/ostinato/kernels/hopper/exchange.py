@@ -27,12 +27,11 @@ from triton.experimental.gluon import language as gl
 from ostinato.kernels import ptx
 from ostinato.kernels.hopper.lanes import row_lane
 from ostinato.kernels.hopper.operand import Encoded, has_values, scale_offset, to_words, value_offset
+from ostinato.kernels.polling import MAX_POLLS, NOT_A_NUMBER
 from ostinato.kernels.values import Value, Values
 
 TAG = gl.constexpr(1 << 14)  # clear in a float16 below 2, in a power of two, and in NOT_A_NUMBER
-NOT_A_NUMBER = gl.constexpr(0x7FC00000)
 TOO_LARGE = gl.constexpr(253 << 23)  # from here on no normal scale brings a magnitude below 1
-MAX_POLLS = gl.constexpr(1 << 26)  # tens of seconds; only a broken launch waits that long
 
 
 @gluon.jit

@@ -112,7 +112,8 @@ class HopperScan:
             input_matrices_of(self.stages[0], sweep),
         )
         packed = self.packer((*matrices, inputs) if inputs else tuple(matrices))
-        order = None if self.layer.stacked else sweep.sequences.lengths  # unless sorted, it only fills the argument
+        # Unless they are sorted, the lengths only fill the argument, so that one kernel serves both.
+        order = sweep.sequences.lengths if self.stages[0].ends_early else None
         if order is not None and plan.waves > 1:
             order = order.argsort(descending=True, stable=True)
         links = tuple(

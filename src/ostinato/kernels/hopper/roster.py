@@ -48,7 +48,7 @@ def enrol(args: Fields, spread: Fields, order: Value, GEOMETRY: gl.constexpr) ->
 @gluon.jit
 def sequences_of(args: Fields, block: Block, tile: Value, PER_LANE: gl.constexpr, PART: gl.constexpr) -> Value:
     rows, _ = tile_indices(PER_LANE)
-    if args.lengths is not None and not PART.stage.stacked:
+    if args.lengths is not None and PART.stage.ends_early:
         sequences = rows * 0 + ptx.load_shared(_entry(tile, own_row(), PART.geometry), 1, gl.int32)[0]
     else:
         sequences = _position(args, block, tile, rows)

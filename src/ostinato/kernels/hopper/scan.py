@@ -80,7 +80,7 @@ def _scan_stage(args: Fields, link: Fields, spread: Fields, launched: Span, inde
     direction = gl.program_id(2) + spread.first_direction
     rows_ahead = rows_in_steps(args, direction, spread.steps_ahead, PART.stage)
     span = own_span(args, direction, launched, PART.stage)
-    if (args.lengths is not None or args.offsets is not None) and not PART.stage.stacked:
+    if PART.stage.ends_early:
         span = span_until(args, direction, enrol(args, spread, link.order, GEOMETRY), PART.stage)
     block = Block(
         index, gl.program_id(1), direction, spread.tiles, spread.tile_rows, rows_ahead, span.first, span.steps

@@ -14,13 +14,13 @@ acquiring load of the counter comes before the barrier that shares the value wit
 import triton
 import triton.language as tl
 
+from ostinato.kernels.interpreter import store_rounded
+from ostinato.kernels.polling import MAX_POLLS, NOT_A_NUMBER
 from ostinato.kernels.portable.block import Where
-from ostinato.kernels.values import Value, Values, store_rounded
+from ostinato.kernels.values import Value, Values
 
-MAX_POLLS = tl.constexpr(1 << 26)  # tens of seconds; only a broken launch waits that long
 COUNTER_STRIDE = tl.constexpr(32)  # a cache line each
 INITIAL_BUFFER = tl.constexpr(2)
-NOT_A_NUMBER = tl.constexpr(0x7FC00000)
 
 
 @triton.jit

@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ostinato.kernels.interpreter import store_rounded
 from ostinato.kernels.launch import Constants, Kernel
 from ostinato.kernels.portable.product import Arithmetic, add_product, load_factor
-from ostinato.kernels.values import Fields, Value, Values, store_rounded
+from ostinato.kernels.values import Fields, Value, Values
 from ostinato.layer import Precision
 from ostinato.plan import Device
 from ostinato.plan.problem import ceil_div

@@ -1,32 +1,23 @@
-"""The stages of a plain-Triton launch: their compile-time facts, and the buffers that both scans need."""
+"""The stages of a plain-Triton launch: their compile-time facts."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
-
-import torch
-from torch import Tensor
+from functools import cached_property
 
 from ostinato.kernels.launch import Constants
 from ostinato.kernels.portable.product import Arithmetic
 from ostinato.kernels.sweeps.stage import Stage
-from ostinato.layer import SECTION_ALIGNMENT, Sweep
+from ostinato.layer import rounded_up
 from ostinato.plan import Device, PortablePlan
 from ostinato.plan.portable import Exchange, Method, Tile
-from ostinato.plan.problem import ceil_div, next_power_of_two
+from ostinato.plan.problem import next_power_of_two
 
 READ_REGISTERS = 64  # of each thread, for a message's loads in flight
-# Tensor cores truncate to TF32. This factor adds half of its last place on average, so that truncating rounds.
-TF32_LIFT = 1 + 0.72 * 2**-11
-
-
-def _rounded_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
 
 
 def _message_pitch(stage: Stage, tile: Tile, plan: PortablePlan) -> int:
     if plan.multiplies_own:
         return tile.blocks * tile.blocks * tile.units
-    return _rounded_up(stage.shape.depth, 1 if plan.method == "direct" else tile.splits * tile.depth)
+    return rounded_up(stage.shape.depth, 1 if plan.method == "direct" else tile.splits * tile.depth)
 
 
 @dataclass(frozen=True)
@@ -89,7 +80,7 @@ class Part(Arithmetic):
     @property
     def products_pitch(self) -> int:
         """Of a library's results."""
-        return _rounded_up(self.stage.shape.product_gates * self.stage.width, SECTION_ALIGNMENT)
+        return rounded_up(self.stage.shape.product_gates * self.stage.width)
 
     @cached_property
     def operand(self) -> Factor:
@@ -144,24 +135,3 @@ def parts_of(stages: tuple[Stage, ...], plan: PortablePlan, device: Device) -> t
         )
         for index, stage in enumerate(stages)
     )
-
-
-@cache
-def placeholder(dtype: torch.dtype, where: torch.device) -> Tensor:
-    """Stands for a buffer that a call never touches, so that it runs the same compiled kernel."""
-    return torch.empty(0, dtype=dtype, device=where)
-
-
-def parked_states(stage: Stage, sweep: Sweep, is_needed: bool) -> Tensor:
-    """Room for the states between launches, [directions, batch, states, width]."""
-    unused = placeholder(torch.float32, sweep.weights[0].weight_hh.device)
-    size = stage.directions * sweep.sequences.batch * stage.cell.states * stage.width
-    return unused.new_empty(size) if is_needed else unused
-
-
-def write_first_operand(part: Part, sweep: Sweep, buffer: Tensor) -> None:
-    """Put the initial output, if this stage reads one, in a buffer of zeros [directions, batch, pitch]."""
-    stage, depth = part.stage, part.stage.shape.depth
-    if stage.opens and not stage.backward and sweep.entering[0] is not None:
-        initial = sweep.entering[0].view(-1, sweep.sequences.batch, depth).narrow(0, sweep.first_slot, stage.directions)
-        torch.mul(initial, TF32_LIFT if part.rounds_published else 1.0, out=buffer[..., :depth])

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.block import Turn
+from ostinato.kernels.portable.buffers import parked_states, write_first_operand
 from ostinato.kernels.portable.exchange import COUNTER_STRIDE, INITIAL_BUFFER
-from ostinato.kernels.portable.parts import Part, Parts, parked_states, parts_of, write_first_operand
+from ostinato.kernels.portable.parts import Part, Parts, parts_of
 from ostinato.kernels.portable.resident import resident_scan
 from ostinato.kernels.sweeps.stage import arguments_of, matrices_of, new_bias_sums, stages_of
 from ostinato.layer import Layer, Sweep

@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 
+from ostinato.kernels.interpreter import store_rounded
 from ostinato.kernels.portable.block import Turn, Where, buffer_rows, load_sources, locate, place_of, resume, suspend
 from ostinato.kernels.portable.product import add_streamed, by_gate, no_sums, to_published
 from ostinato.kernels.sweeps.places import Place, of_direction, own_span
 from ostinato.kernels.sweeps.reduction import real_units
-from ostinato.kernels.values import Fields, Value, Values, store_rounded
+from ostinato.kernels.values import Fields, Value, Values
 from ostinato.sequences import Span
 
 

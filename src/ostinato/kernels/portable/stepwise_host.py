@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.block import Turn
+from ostinato.kernels.portable.buffers import parked_states, placeholder, write_first_operand
 from ostinato.kernels.portable.copy import COPIED_TILE, copy_weights
-from ostinato.kernels.portable.parts import Part, parked_states, parts_of, placeholder, write_first_operand
+from ostinato.kernels.portable.parts import Part, parts_of
 from ostinato.kernels.portable.stepwise import stepwise_scan
 from ostinato.kernels.sweeps.stage import arguments_of, input_matrices_of, matrices_of, new_bias_sums, stages_of
 from ostinato.layer import Layer, Sweep

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from ostinato.kernels.interpreter import store_rounded
 from ostinato.kernels.sweeps.places import Place, load_vectors, row_start, statistics_of, zeros_over
-from ostinato.kernels.values import Fields, Value, Values, store_rounded
+from ostinato.kernels.values import Fields, Value, Values
 from ostinato.layer import SECTION_ALIGNMENT
 
 SECTION = tl.constexpr(SECTION_ALIGNMENT)

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from ostinato.kernels.interpreter import store_rounded
 from ostinato.kernels.sweeps.places import Place, load_vectors, of_direction, row_start, statistics_of, zeros_over
-from ostinato.kernels.values import Fields, Value, Values, store_rounded
+from ostinato.kernels.values import Fields, Value, Values
 
 
 @triton.jit
@@ -76,20 +77,20 @@ def advance(
         for index in tl.static_range(STAGE.cell.states):
             held += (tl.where(place.active, after[index], states[index]),)
         after = held
-    return after, (after[0],), (slots, before + stepped[STAGE.cell.states :], after, after[STAGE.cell.output])
+    return after, (after[0],), (slots, before, after, stepped[STAGE.cell.states :], after[STAGE.cell.output])
 
 
 @triton.jit
 def blank_results(zeros: Value, STAGE: tl.constexpr) -> Values:
-    STATES: tl.constexpr = STAGE.cell.states
-    return (zeros,) * STAGE.cell.slots, (zeros,) * (STATES + STAGE.cell.statistics), (zeros,) * STATES, zeros
+    states = (zeros,) * STAGE.cell.states
+    return (zeros,) * STAGE.cell.slots, states, states, (zeros,) * STAGE.cell.statistics, zeros
 
 
 @triton.jit
 def write(
     args: Fields, direction: Value, place: Place, units: Value, results: Values, biases: Values, STAGE: tl.constexpr
 ) -> Values:
-    slots, before, after, output = results  # the statistics follow the states in `before`
+    slots, before, after, statistics, output = results
     mask, active_mask = place.exists & (units < STAGE.width), place.active & (units < STAGE.width)
     previous_output = before[0]
     if args.lengths is not None:
@@ -112,7 +113,7 @@ def write(
             store_rounded(record + STAGE.unprojected_column, output, mask)
         for index in tl.static_range(1, STAGE.cell.states):
             store_rounded(record + STAGE.state_columns[index], before[index], active_mask)
-        statistics = statistics_of(args, direction, place.row, STAGE)
+        addresses = statistics_of(args, direction, place.row, STAGE)
         for index in tl.static_range(STAGE.cell.statistics):
-            tl.store(statistics[index] + 0 * units, before[STAGE.cell.states + index], place.active & (units == 0))
+            tl.store(addresses[index] + 0 * units, statistics[index], place.active & (units == 0))
     return biases

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ostinato.kernels.values import Fields, Value, Values, store_rounded
+from ostinato.kernels.interpreter import store_rounded
+from ostinato.kernels.values import Fields, Value, Values
 from ostinato.sequences import Span
 
 

@@ -34,7 +34,7 @@ def clear_skipped_steps(
     args: Fields, direction: Value, span: Span, sequence: Value, units: Value, unit_values: Values, STAGE: tl.constexpr
 ) -> None:
     """Write what a step in the padding would have."""
-    if args.lengths is not None and not STAGE.stacked:
+    if args.lengths is not None and STAGE.ends_early:
         exists = sequence < args.batch
         results = STAGE.sweep.blank_results(zeros_over(sequence + units), STAGE)
         for time in range(span.steps, args.steps):

@@ -44,6 +44,7 @@ class Stage(Constants):
     math: str
     reverse: bool  # the only direction runs from the last step to the first
     stacked: bool
+    ends_early: bool  # whether sequences that run together stop at their longest, where the scan can
     reduce: Any = reduce_in_block
     block_units: int = 0  # where blocks reduce together
     overruns: bool = False  # whether the scan runs idle steps outside the sequence
@@ -89,7 +90,7 @@ def stages_of(layer: Layer, problem: Problem, device: Device, fuses_input: bool,
             is_outer=shape.is_projection or not layer.proj_size,
             input_size=layer.input_size if fuses_input and not shape.is_projection else 0,
             saves=saves,
-            record_pitch=record.pitch if saves or problem.backward else layer.input_pitch,
+            record_pitch=layer.record_pitch(saves or problem.backward),
             slots_column=record.projected if shape.is_projection else 0,
             state_columns=record.states,
             unprojected_column=record.unprojected,
@@ -99,6 +100,7 @@ def stages_of(layer: Layer, problem: Problem, device: Device, fuses_input: bool,
             math=math if device.backend == "cuda" else "portable",
             reverse=layer.reverse,
             stacked=layer.stacked,
+            ends_early=problem.is_ragged,
             overruns=layer.stacked,
         )
         for shape in shapes
