@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ostinato.choice import Choice
-from ostinato.engine.selection import route
+from ostinato.engine.routing import route
 from support import variants
 from support.cases import CELLS, GRADIENTS, LAYOUTS, LOOP, Case, Trial, check
 from support.design import Design

@@ -49,10 +49,11 @@ def test_a_replay_reads_its_own_arguments_even_if_two_were_one_tensor(mode):
     [
         (Pair(torch.ones(8), torch.ones(8)), 4),
         (Pair(torch.ones(8), None), 3),
+        (None, 3),
         (Pair(torch.ones(9), torch.ones(8)), 3),
         (Pair(torch.ones(9)[1:], torch.ones(8)), 3),
     ],
-    ids=["number", "absent tensor", "shape", "alignment"],
+    ids=["number", "absent tensor", "absent tuple", "shape", "alignment"],
 )
 def test_other_arguments_are_not_replayed(arguments):
     tapes, _ = recorded(mixed, Pair(torch.ones(8), torch.ones(8)), 3)

@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import PackedSequence
 import ostinato
 from ostinato.choice import Choice, chosen
 from ostinato.engine.selection import Program, Stack
-from ostinato.network import builtin_network
+from ostinato.network import network_for
 from support.cases import Case, Trial
 from support.variants import DEVICES
 
@@ -35,7 +35,7 @@ def test_overlapped_layers_match_the_oracle(algorithm, case):
 
 
 def chunks(steps=4000, batch=8, layout="dense", algorithm="auto", **options):
-    network = builtin_network("LSTM", 40, 100, **{"num_layers": 3} | options)
+    network = network_for("LSTM", 40, 100, **{"num_layers": 3} | options)
     facts = (layout, True, DEVICES["sm_90"], Choice(algorithm), None)
     stack = Stack(Program(network, torch.float32, "tf32", steps, batch, *facts))
     return stack.forward.chunks, stack.backward.chunks

@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato.errors import UnsupportedError
+from ostinato.internals import is_any_autocast_on, lacks_memory
 from ostinato.network import Network
 from ostinato.sequences import MAX_ROWS, send_to
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+Lengths = Tensor | Sequence[int] | None
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -34,6 +38,17 @@ def require_like_input(name: str, tensor: Any, shape: Sequence[int], x: Tensor) 
         raise ArgumentError(f"{name} has dtype {tensor.dtype}, but input has {x.dtype}")
 
 
+def addressable(tensor: Any) -> Any:
+    """A tensor as a kernel can read it: contiguous, and in memory of its own. None stays None."""
+    if tensor is None:
+        return None
+    if lacks_memory(tensor):
+        tensor = tensor.clone()  # which makes real zeros, and waits for the result of a collective
+        if lacks_memory(tensor) and not tensor.is_cpu:
+            raise UnsupportedError(f"the kernels cannot read a {type(tensor).__name__}: pass plain tensors")
+    return tensor.contiguous()
+
+
 def probability(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}")
@@ -47,6 +62,17 @@ def autocast(tensor: Any) -> Any:
     kind = tensor.device.type
     enabled = kind != "meta" and torch.is_autocast_enabled(kind)
     return tensor.to(torch.get_autocast_dtype(kind)) if enabled else tensor
+
+
+def check_tensors(
+    x: Any, initial: list[Any], weights: list[Any], dimensions: tuple[int, ...], network: Network
+) -> tuple[Tensor, list[Any], list[Any]]:
+    """An eager call's tensors as autocast asks for them, with the input and the weights checked."""
+    check_input(x, dimensions, network)
+    if is_any_autocast_on():
+        x, initial, weights = autocast(x), [*map(autocast, initial)], [*map(autocast, weights)]
+    check_weights(weights, x, network)
+    return x, initial, weights
 
 
 def check_input(x: Any, dimensions: tuple[int, ...], network: Network, is_symbolic: bool = False) -> None:
@@ -116,7 +142,7 @@ def shaped_lengths(lengths: Any, batch_shape: tuple[int, ...]) -> Tensor:
 
 def bounded_lengths(lengths: Tensor, steps: int, where: torch.device) -> Tensor:
     """On the input's device. Lengths on a GPU are checked there, without waiting."""
-    message = f"lengths must lie between 0 and the input's {steps} steps"
+    lengths, message = addressable(lengths), f"lengths must lie between 0 and the input's {steps} steps"
     if lengths.is_cpu:
         if (wrong := lengths[(lengths < 0) | (lengths > steps)]).numel():
             raise ArgumentError(f"{message}, got {int(wrong[0])}")

@@ -96,9 +96,9 @@ class Sweep(NamedTuple):
     weights: Sequence[Weights]  # one for each direction
     first_slot: int  # the layer's first index in the state tensors, which are [layers * directions, batch, width]
     entering: Sequence[Tensor | None]  # read: initial states; in backward, gradients of the final states
-    leaving: Sequence[Tensor | None]  # written: final states; in backward, gradients of the initial states
-    output: Any  # y, written; in backward, its gradient, read
-    record: Any  # holds the input products on entry to a forward scan that does not make them itself
+    leaving: Sequence[Tensor | None] = ()  # written: final states; in backward, gradients of the initial states
+    output: Any = None  # y, written; in backward, its gradient, read
+    record: Any = None  # holds the input products on entry to a forward scan that does not make them itself
     x: Tensor | None = None  # forward only
     saves: bool = False  # forward only: whether to fill the record
     gradients: Any = None  # backward only: written, laid out as the start of the record

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato.internals import allows_tf32, current_blas_handle
 from ostinato.layer import Precision
 from ostinato.tape import Fresh, call_with_addresses
 
@@ -41,6 +42,11 @@ def _gemm(is_batched: bool) -> Any:
 def _raise_on_failure(status: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
     if status != 0:
         raise RuntimeError(f"cuBLAS returned status {status} for the sizes {arguments[3:6]}")
+
+
+def pytorch_would_round(precision: Precision, like: Tensor) -> bool:
+    """Whether `@` would use TF32 although the RNN's switch is off. Multiplying in float64 avoids that."""
+    return precision == "exact" and like.is_cuda and allows_tf32("matmul")
 
 
 def columns(matrix: Tensor, start: int, width: int, pitch: int) -> Tensor:
@@ -116,7 +122,7 @@ def _multiply(
 
     # cuBLAS is column-major: it computes the transpose of the result from the operands in the other order.
     arguments = (
-        Fresh(torch._C._cuda_getCurrentBlasHandle),
+        Fresh(current_blas_handle),
         *(transpose_right, transpose_left, width, rows, depth, ONE, *described(right), *described(left)),
         *(ONE if accumulate else ZERO, *described(out), *batch, COMPUTE_TYPES[precision], DEFAULT_ALGORITHM),
     )

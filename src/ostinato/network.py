@@ -161,7 +161,7 @@ class Network:
 
 
 @cache
-def builtin_network(
+def network_for(
     mode: str,
     input_size: int,
     hidden_size: int,

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
+
+from ostinato.internals import DISPATCH_MODE_LOCK, DispatchMode, dispatch_modes_off
 
 RUNS_BEFORE_RECORDING = 3  # recording costs as much as ten runs, so a size that comes once is not worth it
 MAX_TAPES = 4  # for one phase of one program
@@ -33,7 +34,7 @@ class _Origin(NamedTuple):
     is_whole: bool = True
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.origins = WeakIdKeyDictionary()
@@ -45,14 +46,10 @@ class Recorder(TorchDispatchMode):
         self.last_uses: dict[str, int] = {}
         self.is_faithful = True
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or PyTorch imports Dynamo, which takes seconds
-
     def adopt(self, value: Any, path: str) -> Any:
         """An argument with a new alias for each tensor, since two that are one tensor now may differ later."""
         if isinstance(value, (tuple, list)):
-            self.guards.append(f"len({path}) == {len(value)}")
+            self.guards.append(f"{path} is not None and len({path}) == {len(value)}")
             return _rebuilt(value, [self.adopt(item, f"{path}[{index}]") for index, item in enumerate(value)])
         if not isinstance(value, Tensor):
             self.guards.append(f"{path} is None" if value is None else f"{path} == {self._constant(value)}")
@@ -70,10 +67,11 @@ class Recorder(TorchDispatchMode):
             return _rebuilt(value, [self.restore(item) for item in value])
         return self.originals.get(value, value) if isinstance(value, Tensor) else value
 
-    def note(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        """Record a call outside PyTorch, which takes each tensor as its address."""
+    def note(self, function: Callable[..., Any], arguments: tuple[Any, ...], by_address: bool = True) -> None:
+        """Record a call outside PyTorch."""
         if len(self.lines) <= MAX_LINES:
-            self.lines.append(f"{self._constant(function)}{self._source(arguments, self._address)}")
+            source = self._source(arguments, self._address if by_address else self._tensor)
+            self.lines.append(f"{self._constant(function)}{source}")
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
@@ -191,6 +189,14 @@ def call_with_addresses(function: Callable[..., Any], arguments: tuple[Any, ...]
         recorder.note(function, arguments)
 
 
+def call_with_tensors(function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    """Call a Python function that a tape sees as a whole, and not as the operations in it."""
+    with dispatch_modes_off():
+        function(*arguments)
+    if recorder := current_recorder():
+        recorder.note(function, arguments, by_address=False)
+
+
 class Tapes:
     """The replays of one function, whose tensor arguments are contiguous and always of one dtype and device."""
 
@@ -211,7 +217,7 @@ class Tapes:
         aliases = recorder.adopt(arguments, "arguments")
         token = _recorder.set(recorder)
         try:
-            with recorder:
+            with DISPATCH_MODE_LOCK, recorder:
                 result = function(*aliases)
         finally:
             _recorder.reset(token)

@@ -80,8 +80,8 @@ FAULTS = [
     Fault(
         "padding reaches the weight gradients",
         "engine/phases.py",
-        "x = torch.where(active, x, 0)",
-        "x = x * active",
+        "return torch.where(active, x, 0)",
+        "return x * active",
         PITFALLS.format("padding_is_never_read_and_results_repeat"),
     ),
     Fault(
@@ -101,7 +101,7 @@ FAULTS = [
     Fault(
         "overlapped layers write over the caller's states",
         "engine/wavefront.py",
-        "state.to(torch.float32, copy=True)",
+        "like.new_empty(state.shape, dtype=torch.float32).copy_(state)",
         "state.to(torch.float32)",
         OVERLAP,
     ),

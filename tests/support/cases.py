@@ -92,8 +92,7 @@ def rnn_tf32(allowed):
 
 def native_with_our_masks(request, is_forced):
     """PyTorch's operator a layer at a time, so that a call with dropout can be compared."""
-    seed = Dropout.draw_seed(request.x.device) if request.dropout else None
-    return native._run(request, seed if seed is None else Dropout.over(request.sequences, request.dropout, seed))
+    return native.run_with_our_masks(request)
 
 
 def assert_identical(got, want):

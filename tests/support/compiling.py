@@ -1,6 +1,6 @@
 """Compiling a call's kernels for a GPU that is not there. It patches the package for good, so run it in a child."""
 
-from ostinato.engine import run, selection
+from ostinato.engine import routing, run
 from ostinato.kernels.launch import Kernel
 from support.cases import Trial
 from support.user_cells import CellCase, CellTrial
@@ -17,8 +17,8 @@ def compile_call(target, variant, case):
         return lambda *last: None
 
     Kernel.bind = compile_only
-    selection._kernel_device = lambda *arguments: DEVICES[target]
-    selection.route.cache_clear()
+    routing._kernel_device = lambda *arguments: DEVICES[target]
+    routing.route.cache_clear()
     run.precision_of = lambda dtype, where: "half" if dtype.itemsize == 2 else "tf32" if case.tf32 else "exact"
     (CellTrial if isinstance(case, CellCase) else Trial)(case).run(variant.choice)
     return [(kernel.name, len(kernel.kernel), kernel.metadata.shared) for kernel in compiled.values()]

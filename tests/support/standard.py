@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from ostinato.engine.selection import route
+from ostinato.engine.routing import route
 from support.cases import PRECISIONS, Case
 from support.variants import FAMILIES, VARIANTS
 

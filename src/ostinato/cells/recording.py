@@ -4,7 +4,6 @@ A dispatch mode sees the same aten operations as ``make_fx``, without the second
 """
 
 import os
-import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,21 +15,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ostinato.cells.definition import Cell, Tensors
 from ostinato.cells.graph import ZERO, Node, Nodes, as_mask, as_node, as_number, inputs
 from ostinato.cells.operations import OPERATIONS, REDUCTIONS, UnsupportedOperation
 from ostinato.frames import untraced
+from ostinato.internals import DISPATCH_MODE_LOCK, DispatchMode
 
 _READS_VALUES = ("__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy")
 # These change a value or its gradient without an operation that could be recorded.
 _UNSEEN = ("register_hook", "detach_", "requires_grad_", "requires_grad = ...", "data = ...", "grad_fn")
 _CUSTOM_FUNCTION = torch.autograd.Function.apply.__code__
 _FLOATS = (torch.float32, torch.float64)
-
-# Recording saves and restores process-wide flags, so two recordings must not overlap.
-_recording_lock = threading.Lock()
 
 
 class Recording(NamedTuple):
@@ -55,7 +51,7 @@ def record_step(cell: Cell, shape: tuple[int, int], dtype: torch.dtype) -> Nodes
 def _in_fresh_thread(function: Callable[..., Any], *arguments: Any) -> Any:
     # A fresh thread has none of the caller's modes: grad, inference, autocast, default device, saved-tensor hooks.
     # Anomaly detection alone is global.
-    with _recording_lock, torch.autograd.set_detect_anomaly(False), ThreadPoolExecutor(max_workers=1) as thread:
+    with DISPATCH_MODE_LOCK, torch.autograd.set_detect_anomaly(False), ThreadPoolExecutor(max_workers=1) as thread:
         return thread.submit(function, *arguments).result()
 
 
@@ -156,7 +152,7 @@ class _Watching(TorchFunctionMode):
             raise
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     def __init__(self, shape: tuple[int, int], dtype: torch.dtype, differentiates: bool) -> None:
         super().__init__()
         self.shape = shape
@@ -167,11 +163,6 @@ class _Recorder(TorchDispatchMode):
         self.nodes: dict[Tensor, Node] = {}
         # Tensors whose memory was written through another tensor, and the operation that did it.
         self.overwritten: dict[Tensor, str] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # PyTorch's way to skip would import Dynamo. `untraced` does it instead, for a cell that calls compiled code.
-        return False
 
     def examples(self, name: str, count: int, shape: tuple[int, ...]) -> Tensors:
         tensors = tuple(
@@ -196,7 +187,7 @@ class _Recorder(TorchDispatchMode):
             )
         return as_node(value.item())
 
-    @untraced
+    @untraced  # a cell may call compiled code
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__.removesuffix("_"), kwargs or {}
         if name == "_local_scalar_dense" and self.node_of(args[0]).is_constant:

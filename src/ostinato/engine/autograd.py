@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato.checks import addressable
 from ostinato.engine import phases
 from ostinato.engine.call import Call, Saved
 from ostinato.frames import untraced
-
-
-def contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+from ostinato.internals import autocast_off, backward_keeps_graph
 
 
 class Recurrence(torch.autograd.Function):
@@ -37,14 +35,14 @@ class Recurrence(torch.autograd.Function):
         _, _, *stored = ctx.saved_tensors
         saved, tensors = Saved(stored[:layers], stored[layers : 2 * layers]), stored[2 * layers :]
         wanted = ctx.needs_input_grad[1:]
-        with torch._C._DisableAutocast():
+        with autocast_off():
             if torch.is_grad_enabled():
                 return None, *differentiable_backward(call, [saved.inputs[0], *tensors], output_gradients, wanted)
-            is_last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
+            is_last_use = not backward_keeps_graph()
             if is_last_use:  # the records are about to be overwritten, so a retry after an error must be refused
                 torch.autograd.graph.increment_version(saved.records)
             return None, *phases.backward(
-                call, saved, tensors[states:], contiguous(output_gradients), wanted, is_last_use
+                call, saved, tensors[states:], [*map(addressable, output_gradients)], wanted, is_last_use
             )
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ostinato.engine import phases
 from ostinato.engine.call import Call
+from ostinato.engine.routing import Route
 from ostinato.engine.run import Request, program_of, running_on
-from ostinato.engine.selection import Program, Route, stack_for
+from ostinato.engine.selection import Program, stack_for
 from ostinato.plan import Plan
 
 PRECISIONS = {"half": "float32 sums and states", "tf32": "TF32 precision", "exact": "TF32 off"}
@@ -57,7 +58,8 @@ def explain_program(program: Program, route: Route, where: torch.device) -> Expl
         return Explanation("loop", "the batch is empty", call)
     stack = stack_for(program)
     schedules = {"forward": stack.forward} | ({"backward": stack.backward} if program.trains else {})
-    forward, backward, *_ = [*(own.plans(len(stack.layers)) for own in schedules.values()), ()]
+    forward = stack.forward.plans(len(stack.layers))
+    backward = stack.backward.plans(len(stack.layers)) if program.trains else ()
     overlaps = [f"; {name}, the layers overlap in {own.chunks} chunks" for name, own in schedules.items() if own.chunks]
     return Explanation(forward[0].algorithm, route.reason + "".join(overlaps), call, forward, backward)
 

@@ -68,11 +68,11 @@ class LoopScan:
 
     fuses_input = True
 
-    def __init__(self, layer: Layer, differentiable: bool = False) -> None:
+    def __init__(self, layer: Layer, differentiable: bool = False, in_float64: bool = False) -> None:
         self.layer = layer
         self.cell = trace(layer.cell)
         self.differentiable = differentiable
-        self.dtype = torch.promote_types(layer.dtype, torch.float32)
+        self.dtype = torch.promote_types(layer.dtype, torch.float64 if in_float64 else torch.float32)
 
     def __call__(self, sweep: Sweep) -> Tensor | None:
         if sweep.gradients is not None:
@@ -113,7 +113,10 @@ class LoopScan:
             slots = list(inputs[step].chunk(cell.inputs, 1))
             recurrent = self._linear(before[0], weights.weight_hh, weights.bias_hh).chunk(cell.gates, 1)
             for slot, product in zip(self.cell.recurrent_slots, recurrent, strict=True):
-                slots[slot : slot + 1] = [slots[slot] + product if slot < cell.gates else product]
+                if slot < cell.gates:
+                    slots[slot] = slots[slot] + product
+                else:  # the cell reads this product by itself, and such slots come last
+                    slots.append(product)
             pre, read = (*slots, *vectors), before
             if self.differentiable:  # a slope that is not finite in the padding must not reach the weights
                 pre, read = (grid.hold(step, own, tuple(map(Tensor.detach, own))) for own in (pre, read))
@@ -122,7 +125,7 @@ class LoopScan:
             states = grid.hold(step, (output, *memory), states)
             outputs.append(states)
             if sweep.saves:
-                records.append((torch.cat(slots, 1), *before, unprojected)[: None if self.layer.proj_size else -1])
+                records.append((torch.cat(slots, 1), *before, *([unprojected] if self.layer.proj_size else [])))
         if is_reversed:
             outputs.reverse()
             records.reverse()

@@ -4,21 +4,18 @@ import weakref
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ostinato.internals import DispatchMode
 
-class Allocations(TorchDispatchMode):
+
+class Allocations(DispatchMode):
     """While active, follows every storage that an operation makes on the meta device, until it is freed."""
 
     def __init__(self) -> None:
         super().__init__()
         self.live = 0
         self.peak = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping would import Dynamo
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

@@ -11,9 +11,10 @@ from torch import Tensor
 from ostinato.choice import Choice
 from ostinato.engine.autograd import differentiable_backward
 from ostinato.engine.dropout import Dropout
+from ostinato.engine.routing import Route
 from ostinato.engine.run import Request, call_of, needs_gradients
-from ostinato.engine.selection import Route
 from ostinato.frames import untraced
+from ostinato.internals import autocast_off, backward_keeps_graph
 
 OPERATORS: dict[str, Any] = {"lstm": torch.lstm, "gru": torch.gru, "tanh": torch.rnn_tanh, "relu": torch.rnn_relu}
 CELL_OPERATORS: dict[str, Any] = {
@@ -27,10 +28,20 @@ CELL_OPERATORS: dict[str, Any] = {
 @untraced
 def run_native(request: Request, is_forced: bool) -> Sequence[Any]:
     """The output and then the final states."""
-    x, tensors = request.x, (request.x, *request.initial, *request.weights)
-    if not is_forced and x.is_cuda and request.returns_output and x.numel() and needs_gradients(tensors):
-        return TwiceDifferentiable.apply(request, *tensors)
-    return _run(request, None)
+    if is_forced or not _goes_to_cudnn(request):
+        return _run(request, None)
+    tensors = (request.x, *request.initial, *request.weights)
+    # Checkpointing runs a call without gradients and then with them, so both ways must draw the same masks.
+    return TwiceDifferentiable.apply(request, *tensors) if needs_gradients(tensors) else run_with_our_masks(request)
+
+
+def _goes_to_cudnn(request: Request) -> bool:
+    return request.x.is_cuda and request.returns_output and request.x.numel() > 0
+
+
+def run_with_our_masks(request: Request) -> Sequence[Any]:
+    seed = request.draw_seed()
+    return _run(request, None if seed is None else Dropout.over(request.sequences, request.dropout, seed))
 
 
 def _run(request: Request, dropout: Dropout | None) -> Sequence[Any]:
@@ -40,7 +51,7 @@ def _run(request: Request, dropout: Dropout | None) -> Sequence[Any]:
         for state, size in zip(request.initial, request.network.state_sizes, strict=True)
     ]
     # The tensors are cast already, and cuDNN's own rule would turn bfloat16 into float16.
-    with torch._C._DisableAutocast():
+    with autocast_off():
         if not request.returns_output:
             return None, *_run_cell(request, states)
         if x.dim() == 3 or request.batch_sizes is not None:
@@ -91,8 +102,7 @@ class TwiceDifferentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, request: Request, *tensors: Any) -> tuple[Tensor, ...]:
-        seed = Dropout.draw_seed(request.x.device) if request.dropout else None
-        ctx.call = call_of(request, Route("loop", "higher derivatives"), Choice("loop"), False, seed)
+        ctx.call = call_of(request, Route("loop", "higher derivatives"), Choice("loop"), False, request.draw_seed())
         ctx.leaves = [None if t is None else t.detach().requires_grad_(t.requires_grad) for t in tensors]
         x, *rest = ctx.leaves
         count = len(request.initial)
@@ -106,9 +116,9 @@ class TwiceDifferentiable(torch.autograd.Function):
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         tensors, wanted = list(ctx.saved_tensors), ctx.needs_input_grad[1:]
         if torch.is_grad_enabled():
-            with torch._C._DisableAutocast():
+            with autocast_off():
                 return None, *differentiable_backward(ctx.call, tensors, output_gradients, wanted)
         leaves = [leaf for leaf, want in zip(ctx.leaves, wanted, strict=True) if want]
-        keeps = torch._C._autograd._get_current_graph_task_keep_graph()
+        keeps = backward_keeps_graph()
         gradients = iter(torch.autograd.grad(ctx.results, leaves, output_gradients, retain_graph=keeps))
         return None, *(next(gradients) if want else None for want in wanted)

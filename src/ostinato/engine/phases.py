@@ -15,7 +15,9 @@ from ostinato.engine import wavefront
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.loop import LoopScan
 from ostinato.engine.products import room_for_gradients, weight_gradients, write_input_gradient, write_input_products
+from ostinato.internals import dispatch_mode_count
 from ostinato.layer import Scan, Sweep
+from ostinato.matmul import pytorch_would_round
 from ostinato.network import Network, Weights
 from ostinato.plan import Device
 
@@ -23,15 +25,15 @@ Phase = TypeVar("Phase", bound=Callable[..., Any])
 
 
 def _taped(phase: Phase) -> Phase:
-    """Replay a phase on the GPU kernels from a tape, once its call has come a few times."""
+    """Replay a phase on the kernels from a tape, once its call has come a few times."""
 
     @wraps(phase)
     def run(call: Call, data: Tensor | Saved, *arguments: Any, **keywords: Any) -> Any:
-        index = (data.records[0] if isinstance(data, Saved) else data).get_device()  # negative off the GPU
+        like = data.records[0] if isinstance(data, Saved) else data
         # A dispatch mode, such as selective checkpointing, expects the same operations on every run.
-        if index < 0 or keywords or not call.stack.program.device or torch._C._len_torch_dispatch_stack():
+        if like.is_meta or keywords or not call.stack.program.device or dispatch_mode_count():
             return phase(call, data, *arguments, **keywords)
-        return call.stack.tapes[phase, index].run(phase, call, data, *arguments)
+        return call.stack.tapes[phase, like.get_device()].run(phase, call, data, *arguments)
 
     return cast(Phase, run)
 
@@ -92,7 +94,7 @@ def _forward_layer(
         y = x.new_empty(*x.shape[:-1], network.output_size)
     final, histories = _final_or_histories(network, final, index)
     slot = index * layer.directions
-    scan(Sweep(call.sequences, weights, slot, initial, final, y, record, x, saves, None, histories, mask))
+    scan(Sweep(call.sequences, weights, slot, initial, final, y, record, x, saves, histories=histories, mask=mask))
     return y, record
 
 
@@ -119,8 +121,9 @@ def differentiable_forward(
         if index and call.dropout:
             x = call.dropout(x, index - 1, None)
         layer_weights, slot = network.layer_weights(weights, index), index * network.directions
-        sweep = Sweep(call.sequences, layer_weights, slot, initial, (), None, None, x, mask=_mask(call, index, None))
-        y, final, histories = LoopScan(layer, differentiable=True).forward(sweep, network.all_states)
+        sweep = Sweep(call.sequences, layer_weights, slot, initial, x=x, mask=_mask(call, index, None))
+        scan = LoopScan(layer, differentiable=True, in_float64=pytorch_would_round(layer.precision, x))
+        y, final, histories = scan.forward(sweep, network.all_states)
         x = y.reshape(*x.shape[:-1], network.output_size)
         finals += [histories] if network.all_states else final
     pairs = zip(zip(*finals, strict=True), network.state_result_shapes(x.shape[:-1], call.state_shape), strict=True)
@@ -151,7 +154,15 @@ def backward_data(
         slot = index * network.directions
         final, histories = _final_or_histories(network, final_gradients, index)
         sweep = Sweep(
-            call.sequences, layer_weights, slot, final, initial_gradients, dy, record, None, False, slots, histories
+            call.sequences,
+            layer_weights,
+            slot,
+            final,
+            initial_gradients,
+            dy,
+            record,
+            gradients=slots,
+            histories=histories,
         )
         gradients.insert(0, LayerGradients(slots, stack.backward.candidates[index].run(operator.call, sweep)))
         del sweep
@@ -190,11 +201,17 @@ def backward_weights(
     network, wants = call.stack.network, iter(wanted)
     results: list[Tensor | None] = []
     for index, layer in enumerate(call.stack.layers):
-        x, record, own = saved.inputs[index], saved.records[index], gradients[index]
-        x, kinds = x.view(-1, x.shape[-1]), network.weight_kinds[index]
-        if index == 0 and layer.input_size and (active := call.sequences.active_rows(x.device)) is not None:
-            x = torch.where(active, x, 0)  # padding may hold NaN, which a zero gradient does not cancel
+        x, record, own = input_rows(call, saved, index), saved.records[index], gradients[index]
+        kinds = network.weight_kinds[index]
         layer_wants = [[kind for kind in kinds if next(wants)] for _ in range(layer.directions)]
         found = weight_gradients(layer, layer_wants, x, record, own, call.stack.program.device)
         results += [by_kind.get(kind) for by_kind in found for kind in kinds]
     return results
+
+
+def input_rows(call: Call, saved: Saved, index: int) -> Tensor:
+    """A layer's input as a factor of its weights' gradient."""
+    x = saved.inputs[index].view(-1, saved.inputs[index].shape[-1])
+    if index == 0 and call.stack.layers[0].input_size and (active := call.sequences.active_rows(x.device)) is not None:
+        return torch.where(active, x, 0)  # padding may hold NaN, which a zero gradient does not cancel
+    return x

@@ -79,7 +79,8 @@ def weight_gradients(
             if kind in summed_kinds:
                 found[direction][kind] = sums[direction * len(summed_kinds) + summed_kinds.index(kind)]
             else:
-                found[direction][kind], own = _matrix_gradient(layer, kind, direction, x, record, given.slots)
+                factors = gradient_factors(layer, kind, direction, x, record, given.slots)
+                found[direction][kind], own = _matrix_gradient(*factors)
                 products += own
     is_short = len(x) <= SHORT_ROWS and len(x) * sum(out.numel() for out, _, _ in products) <= SHORT_MULTIPLIES
     if device and products and is_short and (parts is None or parts.is_contiguous()):
@@ -96,12 +97,12 @@ def weight_gradients(
     return found
 
 
-def _matrix_gradient(
+def gradient_factors(
     layer: Layer, kind: str, direction: int, x: Tensor, record: Tensor, slots: Tensor
-) -> tuple[Tensor, list[Product]]:
-    """Room for it, and the products that fill it."""
+) -> tuple[list[Tensor], Tensor]:
+    """A matrix's gradient is `cat(lefts, 1).T @ right`, and its bias's is the sum of `cat(lefts, 1)` over the rows."""
     layout, hidden = layer.record, layer.hidden_size
-    if kind == "weight_ih":
+    if kind.endswith("_ih"):
         operand, sections = x, [(0, layer.gate_size)]
     elif kind == "weight_hr":
         operand, sections = (
@@ -116,10 +117,12 @@ def _matrix_gradient(
             for _, run in groupby(enumerate(trace(layer.cell).recurrent_slots), lambda pair: pair[1] - pair[0])
         ]
         sections = [(run[0][1] * hidden, len(run) * hidden) for run in runs]
-    gradient = x.new_empty((sum(width for _, width in sections), operand.shape[1]))
-    row, products = 0, []
-    for start, width in sections:
-        rows = gradient if len(sections) == 1 else gradient[row : row + width]
-        products.append((rows, _section(slots, direction, start, width), operand))
-        row += width
-    return gradient, products
+    return [_section(slots, direction, start, width) for start, width in sections], operand
+
+
+def _matrix_gradient(lefts: list[Tensor], right: Tensor) -> tuple[Tensor, list[Product]]:
+    """Room for it, and the products that fill it."""
+    widths = [left.shape[1] for left in lefts]
+    gradient = right.new_empty((sum(widths), right.shape[1]))
+    parts = [gradient] if len(lefts) == 1 else gradient.split_with_sizes(widths)
+    return gradient, [(rows, left, right) for rows, left in zip(parts, lefts, strict=True)]

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ostinato.checks import addressable
 from ostinato.choice import Choice, current_choice
 from ostinato.engine import phases
 from ostinato.engine.autograd import Recurrence
 from ostinato.engine.call import Call, OptionalStates
 from ostinato.engine.dropout import Dropout
-from ostinato.engine.selection import Program, Route, precision_of, stack_for
+from ostinato.engine.routing import Route, precision_of
+from ostinato.engine.selection import Program, stack_for
 from ostinato.errors import UnsupportedError
 from ostinato.frames import untraced
+from ostinato.internals import autocast_off, current_gpu
 from ostinato.network import Network
 from ostinato.sequences import Sequences
 
@@ -33,15 +36,19 @@ class Request(NamedTuple):
     batch_major: bool = False
     batch_sizes: Tensor | None = None  # of packed data
 
-    @property
-    def needs_seed(self) -> bool:
-        return bool(self.dropout or self.network.cell.noise)
+    def draw_seed(self) -> Tensor | None:
+        """For the call's masks, if it has any."""
+        return Dropout.draw_seed(self.x.device) if self.dropout or self.network.cell.noise else None
+
+    def addressable_tensors(self) -> tuple[Tensor, OptionalStates, Sequence[Tensor]]:
+        """x, the initial states and the weights, as the phases take them."""
+        return addressable(self.x), [*map(addressable, self.initial)], [*map(addressable, self.weights)]
 
 
 @contextmanager
 def running_on(x: Tensor) -> Iterator[None]:
     """What the phases expect around them."""
-    with torch.cuda.device(x.device) if x.is_cuda else nullcontext(), torch.no_grad(), torch._C._DisableAutocast():
+    with torch.cuda.device(x.device) if x.is_cuda else nullcontext(), torch.no_grad(), autocast_off():
         yield
 
 
@@ -54,8 +61,9 @@ def program_of(request: Request, route: Route) -> Program:
     variant = (sequences.resets is None, initial[0] is None)
     trains = needs_gradients((*weights, x, *initial))
     precision = precision_of(x.dtype, x.device)
+    sizes = sequences.steps, sequences.batch
     return Program(
-        network, x.dtype, precision, *sequences[:2], sequences.layout, trains, route.device, current_choice(), variant
+        network, x.dtype, precision, *sizes, sequences.layout, trains, route.device, current_choice(), variant
     )
 
 
@@ -69,26 +77,23 @@ def call_of(request: Request, route: Route, choice: Choice, saves: bool, seed: T
 @untraced
 def run(request: Request, route: Route) -> Sequence[Any]:
     """The output and then the final states."""
-    _, sequences, x, initial, weights, state_shape, probability, returns_output, _, _ = request
-    where = x.device
-    if where.type == "cuda" and where.index != torch._C._cuda_getDevice():
+    sequences, x, where = request.sequences, request.x, request.x.device
+    if where.type == "cuda" and where.index != current_gpu():
         with torch.cuda.device(where):
             return run(request, route)
     if (x.numel() > 0) is not True:  # under torch.jit.trace a size is a tensor, so one test finds both rare cases
         if torch.jit.is_tracing():
             raise UnsupportedError("TorchScript cannot record ostinato's algorithms: call ostinato.restore(model)")
         return run_empty(request)
-    stack = stack_for(program_of(request, route))
-    dropout = Dropout.over(sequences, probability, Dropout.draw_seed(where)) if request.needs_seed else None
-    call = Call(stack, sequences, dropout, state_shape, returns_output)
-    x, weights = x.contiguous(), [weight.contiguous() for weight in weights]
-    initial = [None if state is None else state.contiguous() for state in initial]
-    with torch._C._DisableAutocast():
-        return run_call(call, x, initial, weights)
+    stack, seed = stack_for(program_of(request, route)), request.draw_seed()
+    dropout = None if seed is None else Dropout.over(sequences, request.dropout, seed)
+    call = Call(stack, sequences, dropout, request.state_shape, request.returns_output)
+    with autocast_off():
+        return run_call(call, *request.addressable_tensors())
 
 
 def run_call(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> Sequence[Any]:
-    """`run`, for contiguous tensors on the current device and with autocast off."""
+    """`run`, for addressable tensors on the current device and with autocast off."""
     if call.stack.program.trains:
         return Recurrence.apply(call, x, *initial, *weights)
     y, final, _ = phases.forward(call, x, initial, weights)

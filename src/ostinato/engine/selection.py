@@ -1,8 +1,6 @@
-"""Choosing the algorithm for a call, and the plan for each of its layers."""
+"""Choosing the plan for each layer of a call."""
 
-import importlib.util
 import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -25,68 +23,6 @@ from ostinato.tape import Tapes
 
 Result = TypeVar("Result")
 _REJECTING = threading.Lock()
-
-KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-class Route(NamedTuple):
-    """Who runs a call: "native", "loop", or the "kernels" on a device."""
-
-    kind: str
-    reason: str
-    device: Device | None = None
-
-
-def precision_of(dtype: torch.dtype, where: torch.device) -> Precision:
-    if dtype.itemsize == 2:
-        return "half"
-    # What torch.backends.cudnn.rnn.fp32_precision reads; the older allow_tf32 sets it too.
-    allows_tf32 = torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
-    return "tf32" if allows_tf32 and dtype == torch.float32 and where.type == "cuda" else "exact"
-
-
-def _kernel_device(where: torch.device, dtype: torch.dtype, forced: bool) -> Device | str:
-    """The device's facts, or why the kernels cannot run."""
-    if dtype not in KERNEL_DTYPES:
-        return f"the kernels do not take {dtype}"
-    off_gpu = f"the kernels need a GPU (or TRITON_INTERPRET=1), and the input is on {where}"
-    if where.type != "cuda" and not (forced and where.type == "cpu"):
-        return off_gpu
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    from ostinato.kernels import devices
-    from ostinato.kernels.interpreter import INTERPRETING
-
-    if INTERPRETING:
-        return devices.INTERPRETER if forced else "Triton's interpreter runs only a forced algorithm"
-    if where.type != "cuda":
-        return off_gpu
-    if torch.version.cuda and torch.cuda.get_device_capability(where) < (8, 0):
-        return "the kernels need an NVIDIA GPU from Ampere on"
-    try:
-        return devices.gpu_facts(where.index)
-    except UnsupportedError as error:
-        warnings.warn(f"ostinato's kernels are not in use. {error}", stacklevel=1)
-        return str(error)
-
-
-@cache
-def route(name: str, where: torch.device, dtype: torch.dtype, native_obstacle: str) -> Route:
-    """`native_obstacle` says what PyTorch's operator cannot express about the call, if anything."""
-    if name == "native" and native_obstacle:
-        raise UnsupportedError(
-            f'algorithm "native" cannot serve this call: PyTorch\'s operator has no {native_obstacle}'
-        )
-    if name in ("native", "loop"):
-        return Route(name, "forced")
-    device = _kernel_device(where, dtype, name != "auto")
-    if isinstance(device, Device):
-        return Route("kernels", "the fastest plan by prediction" if name == "auto" else "forced", device)
-    if name != "auto":
-        raise UnsupportedError(f'algorithm "{name}" cannot serve this call: {device}')
-    if native_obstacle:
-        return Route("loop", f"{device}, and PyTorch's operator has no {native_obstacle}")
-    return Route("native", device)
 
 
 class Candidates:

@@ -37,7 +37,7 @@ def _carried(call: Call, given: OptionalStates, like: Tensor) -> list[Tensor]:
     return [
         like.new_zeros(*call.state_shape, size, dtype=torch.float32)
         if state is None
-        else state.to(torch.float32, copy=True)
+        else like.new_empty(state.shape, dtype=torch.float32).copy_(state)
         for state, size in zip(given, sizes, strict=True)
     ]
 

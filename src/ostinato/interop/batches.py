@@ -1,16 +1,15 @@
 """The three layouts of x, y and their gradients."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sized
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
-from ostinato.checks import ArgumentError, checked_lengths
+from ostinato.checks import ArgumentError, Lengths, checked_lengths
 from ostinato.sequences import Sequences
 
 DataLayout = Literal["time_major", "batch_major", "packed"]
-Lengths = Tensor | Sequence[int] | None
 
 
 def dimensions_of(layout: DataLayout) -> int:

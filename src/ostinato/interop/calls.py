@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from ostinato import checks
-from ostinato.checks import ArgumentError
+from ostinato.checks import ArgumentError, Lengths
 from ostinato.choice import current_choice
 from ostinato.engine import phases
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.dropout import Dropout
 from ostinato.engine.explanation import Explanation, explain_program
+from ostinato.engine.routing import Route, route
 from ostinato.engine.run import Request, program_of, running_on
-from ostinato.engine.selection import Route, route, stack_for
-from ostinato.interop.batches import DataLayout, Lengths, dimensions_of, sequences_of
+from ostinato.engine.selection import stack_for
+from ostinato.interop.batches import DataLayout, dimensions_of, sequences_of
 from ostinato.interop.description import Description, listed_weights, require_description
 
 
@@ -117,8 +118,8 @@ def forward_for(
         drops = training and description.dropout > 0 and network.num_layers > 1
         dropout = Dropout.over(sequences, description.dropout, _seed_tensor(seed, x.device)) if drops else None
         call = Call(stack_for(program), sequences, dropout, state_shape)
-        listed = [weight.contiguous() for weight in listed]
-        y, final, saved = phases.forward(call, x.contiguous(), initial, listed)
+        listed = [*map(checks.addressable, listed)]
+        y, final, saved = phases.forward(call, checks.addressable(x), initial, listed)
         reserve = Reserve(call, saved, listed, padding_value) if training else None
         return Outputs(
             _padded(y, call, padding_value),
@@ -140,7 +141,7 @@ def backward_data(
     with running_on(x):
         final = _checked_states({"dhy": dhy, "dcy": dcy}, call.state_shape, network.state_sizes, x)
         dx, initial, gradients = phases.backward_data(
-            call, saved, reserve._weights, dy.contiguous(), final, True, [True] * len(final)
+            call, saved, reserve._weights, checks.addressable(dy), final, True, [True] * len(final)
         )
         dx = _padded(dx, call, reserve._padding_value)
     return DataGradients(dx, *_h_and_c(initial), Workspace(reserve, gradients))
@@ -179,7 +180,7 @@ def _checked_states(
             raise ArgumentError(f"{name} was given, but only an LSTM has a cell state")
         if state is not None:
             checks.require_like_input(name, state, (*shape, sizes[index]), x)
-    return [None if state is None else state.contiguous() for state in given.values()][: len(sizes)]
+    return [*map(checks.addressable, given.values())][: len(sizes)]
 
 
 def _h_and_c(states: OptionalStates) -> tuple[Tensor, Tensor | None]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from ostinato.checks import ArgumentError, require_tensor
-from ostinato.network import CELLS, Bias, Network, builtin_network, clip_bounds
+from ostinato.network import CELLS, Bias, Network, clip_bounds, network_for
 
 CellName = Literal["lstm", "gru", "tanh", "relu"]
 MODES = {cell.name: mode for mode, cell in CELLS.items()}
@@ -69,7 +69,7 @@ class Description:
         """The engine's form."""
         sizes = (self.input_size, self.hidden_size, self.num_layers)
         options = (self.bias, self.bidirectional, self.proj_size, self.skip_input, self.cell_clip, self.clamp_nan)
-        return builtin_network(MODES[self.cell], *sizes, *options)
+        return network_for(MODES[self.cell], *sizes, *options)
 
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:

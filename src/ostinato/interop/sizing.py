@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ostinato.checks import checked_lengths
+from ostinato.checks import Lengths, checked_lengths
 from ostinato.engine.memory import Allocations
 from ostinato.engine.run import running_on
+from ostinato.internals import DISPATCH_MODE_LOCK
 from ostinato.interop import calls
-from ostinato.interop.batches import DataLayout, Lengths, dimensions_of, sequences_of
+from ostinato.interop.batches import DataLayout, dimensions_of, sequences_of
 from ostinato.interop.description import Description, require_count, require_description
 
 LOOP_STEPS = 8  # rehearsing a step of the loop takes milliseconds
@@ -67,7 +68,7 @@ def bytes_needed(
     weights = {name: blank(*shape) for name, shape in description.weight_shapes.items()}
     x, dy = blank(*rows, description.input_size), blank(*rows, description.network.output_size)
     h, c, *_ = [*(blank(*shape) for shape in description.state_shapes(batch)), None]
-    with running_on(like):
+    with running_on(like), DISPATCH_MODE_LOCK:
         with Allocations() as forward:
             outputs = calls.forward_for(like, description, weights, x, h, c, layout, lengths, 1.0, training, 0)
         if not training:

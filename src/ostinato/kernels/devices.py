@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 
 from ostinato.errors import UnsupportedError
-from ostinato.kernels.launch import Constants, Kernel, resident_clusters
+from ostinato.kernels.clusters import resident_clusters
+from ostinato.kernels.constants import Constants
+from ostinato.kernels.launch import Kernel
 from ostinato.plan import Device
 from ostinato.plan.teams import MAX_CLUSTER
 

@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ostinato import dropout
+from ostinato.kernels.constants import Constants
 from ostinato.kernels.interpreter import INTERPRETING, store_rounded
-from ostinato.kernels.launch import Constants, Kernel
+from ostinato.kernels.launch import Kernel
 from ostinato.kernels.values import Value
 from ostinato.plan import Device
 from ostinato.sequences import Rows

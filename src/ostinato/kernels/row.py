@@ -8,7 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
-from ostinato.kernels.launch import Constants, Kernel
+from ostinato.kernels.constants import Constants
+from ostinato.kernels.launch import Kernel
 from ostinato.kernels.sweeps.backward import add_bias_sums
 from ostinato.kernels.sweeps.places import (
     enter,

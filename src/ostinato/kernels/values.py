@@ -1,6 +1,7 @@
 """What jit functions pass around. Triton evaluates their annotations, and accepts only its own classes there.
 
 A tuple that mixes tuples with single values must end with a single value: Triton 3.6 otherwise loses its type.
+A constant flag joins run-time arithmetic as `FLAG * 1`, which makes it an integer and not a one-bit value.
 """
 
 from typing import TypeAlias

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
@@ -10,9 +9,10 @@ from torch.fx import Proxy
 from ostinato import checks
 from ostinato.engine.run import Request
 from ostinato.frames import runs_eagerly, untraced
-from ostinato.network import builtin_network
+from ostinato.internals import is_symbolic, is_transformed
+from ostinato.network import network_for
 from ostinato.nn.familiar import run_if_familiar
-from ostinato.nn.serving import Prepared, as_fx_leaf, current_weights, is_transformed, route_for, serve
+from ostinato.nn.serving import Prepared, as_fx_leaf, current_weights, route_for, serve
 from ostinato.sequences import Sequences
 from ostinato.tooling.tracing import can_trace, run_traced_step
 
@@ -25,7 +25,7 @@ class CellModule(nn.RNNCellBase):
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         if isinstance(input, Proxy):
             return as_fx_leaf(self, input, hx)
-        if is_compiling() and can_trace(input):
+        if (is_compiling() or is_symbolic(input)) and can_trace(input):
             weights = [self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh]
             states = run_traced_step(
                 self._network_arguments(), input, self._unpack_states(hx), [w for w in weights if w is not None]
@@ -44,18 +44,15 @@ class CellModule(nn.RNNCellBase):
 
     @runs_eagerly
     def _run_eagerly(self, x: Any, hx: Any) -> Any:
-        network = builtin_network(*self._network_arguments())
+        network = network_for(*self._network_arguments())
         results = run_if_familiar(self, network, network.weight_kinds[0], "one step", x, hx)
         return (results or serve(self._prepare(x, hx)))[1:]
 
     @untraced
     def _prepare(self, x: Any, hx: Any) -> Prepared:
-        network, transformed = builtin_network(*self._network_arguments()), is_transformed()
+        network, transformed = network_for(*self._network_arguments()), is_transformed()
         initial, weights = self._unpack_states(hx), current_weights(self, network.weight_kinds[0])
-        checks.check_input(x, (1, 2), network)
-        if torch._C._is_any_autocast_enabled():
-            x, initial, weights = checks.autocast(x), [*map(checks.autocast, initial)], [*map(checks.autocast, weights)]
-        checks.check_weights(weights, x, network)
+        x, initial, weights = checks.check_tensors(x, initial, weights, (1, 2), network)
         batch_shape = x.shape[:-1]
         checks.check_states(initial, batch_shape, x, network)
         sequences = Sequences.padded(1, batch_shape[0] if batch_shape else 1, False)

@@ -67,7 +67,7 @@ def _convert(model: Model, new_class: Callable[[Any, type], type]) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for name, module in model.named_modules():
-        if not issubclass(type(module), tuple(OURS)):
+        if not issubclass(type(module), (*OURS, SequenceModule)):
             continue
         old = parametrize.type_before_parametrizations(module)
         try:
@@ -114,10 +114,10 @@ def _accelerated_class(module: nn.Module, old: type) -> type:
 def _restored_class(module: nn.Module, old: type) -> type:
     if not isinstance(module, SequenceModule | CellModule):
         return old
-    if old not in _originals:
-        raise _CannotConvertError("it is written as a subclass of ostinato's module")
     if isinstance(module, SequenceModule) and (extension := module._extension()):
         raise _CannotConvertError(f"torch.nn has no {extension}")
+    if old not in _originals:
+        raise _CannotConvertError("it is written as a subclass of ostinato's module")
     return _originals[old]
 
 

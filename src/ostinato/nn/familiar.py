@@ -11,11 +11,12 @@ from torch import Tensor
 
 from ostinato.choice import current_choice
 from ostinato.engine.call import Call
+from ostinato.engine.routing import precision_of
 from ostinato.engine.run import call_of, needs_gradients, run_call
-from ostinato.engine.selection import precision_of
 from ostinato.frames import untraced
+from ostinato.internals import current_gpu, is_any_autocast_on, is_jit_tracing, is_transformed, lacks_memory
 from ostinato.network import Network
-from ostinato.nn.serving import current_weights, is_transformed
+from ostinato.nn.serving import current_weights
 
 MAX_SIGNATURES = 4096
 _UNKNOWN: Any = object()
@@ -32,24 +33,24 @@ def run_if_familiar(module: Any, network: Network, names: Any, layout: Any, x: A
     choice = current_choice()
     if type(x) is not Tensor or not (x.is_cuda or choice.name != "auto") or is_transformed():
         return None
-    if torch._C._is_any_autocast_enabled() or torch._C._is_tracing():
+    if is_any_autocast_on() or is_jit_tracing():
         return None
-    if x.is_cuda and x.get_device() != torch._C._cuda_getDevice():
+    if x.is_cuda and x.get_device() != current_gpu():
         return None
     initial, weights = module._unpack_states(hx), current_weights(module, names)
     tensors = (x, *initial, *weights)
     try:
-        kinds = [t if t is None else (t.shape, t.dtype, t.device, t.requires_grad, t.is_contiguous()) for t in tensors]
+        kinds = [
+            t if t is None else (t.shape, t.dtype, t.device, t.requires_grad, t.is_contiguous() and not lacks_memory(t))
+            for t in tensors
+        ]
     except AttributeError:  # the checks will name it
         return None
     signature = (network, layout, choice, precision_of(x.dtype, x.device), torch.is_grad_enabled(), *kinds)
     call = _calls.get(signature, _UNKNOWN)
     if call is _UNKNOWN:
-        call = (
-            None
-            if not all(kind is None or kind[-1] for kind in kinds)
-            else _plain_call(module, network, x, hx, tensors)
-        )
+        is_addressable = all(kind is None or kind[-1] for kind in kinds)
+        call = _plain_call(module, network, x, hx, tensors) if is_addressable else None
         if len(_calls) >= MAX_SIGNATURES:
             _calls.clear()
         _calls[signature] = call

@@ -12,17 +12,16 @@ from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from ostinato import checks
-from ostinato.checks import ArgumentError
+from ostinato.checks import ArgumentError, Lengths
 from ostinato.engine.run import Request
 from ostinato.frames import runs_eagerly, untraced
-from ostinato.network import Network, builtin_network, clip_bounds
+from ostinato.internals import is_symbolic, is_transformed
+from ostinato.network import Network, clip_bounds, network_for
 from ostinato.nn.familiar import run_if_familiar
-from ostinato.nn.serving import Prepared, as_fx_leaf, current_weights, is_transformed, route_for, serve
+from ostinato.nn.options import by_step, with_dropout_states, with_full_matrices, without_dropout_states
+from ostinato.nn.serving import Prepared, as_fx_leaf, current_weights, route_for, serve
 from ostinato.sequences import Sequences
-from ostinato.tooling.options import by_step, with_dropout_states, with_full_matrices, without_dropout_states
 from ostinato.tooling.tracing import can_trace, run_traced
-
-Lengths = Tensor | list[int] | None
 
 # One private tuple, since subclasses of `torch.nn`'s modules often have attributes with these names.
 VARIATION_NAMES = ("reverse", "heads", "recurrent_dropout", "zoneout")
@@ -96,7 +95,7 @@ class SequenceModule(nn.RNNBase):
         self._all_weights: list[list[str]] = [[name for name in own if name in names] for own in self._all_weights]
 
     def _network(self) -> Network:
-        return builtin_network(*self._network_arguments())
+        return network_for(*self._network_arguments())
 
     def _extension(self) -> str:
         """An option that `torch.nn` lacks, in either mode, or an empty string."""
@@ -170,7 +169,7 @@ class SequenceModule(nn.RNNBase):
         """
         if isinstance(input, Proxy):
             return as_fx_leaf(self, input, hx, lengths=lengths, resets=resets, return_all_states=return_all_states)
-        if is_compiling() and can_trace(input):
+        if (is_compiling() or is_symbolic(input)) and can_trace(input):
             return self._run_traced(input, hx, lengths, resets, bool(return_all_states))
         return self._run_eagerly(input, hx, lengths, resets, return_all_states)
 
@@ -223,16 +222,14 @@ class SequenceModule(nn.RNNBase):
     def _prepare(
         self, input: Any, hx: Any, lengths: Any = None, resets: Any = None, return_all_states: bool = False
     ) -> Prepared:
-        network, transformed = builtin_network(*self._network_arguments(bool(return_all_states))), is_transformed()
+        network = network_for(*self._network_arguments(bool(return_all_states)))
+        transformed = is_transformed() or is_symbolic(input)
         is_packed, is_transposed, batch_major = isinstance(input, PackedSequence), False, False
         if is_packed and (lengths is not None or resets is not None):
             raise ArgumentError("a PackedSequence cannot be combined with lengths or resets")
         x = input.data if is_packed else input
         initial, weights = self._unpack_states(hx), current_weights(self, network.weight_shapes)
-        checks.check_input(x, (2,) if is_packed else (2, 3), network)
-        if torch._C._is_any_autocast_enabled():
-            x, initial, weights = checks.autocast(x), [*map(checks.autocast, initial)], [*map(checks.autocast, weights)]
-        checks.check_weights(weights, x, network)
+        x, initial, weights = checks.check_tensors(x, initial, weights, (2,) if is_packed else (2, 3), network)
 
         if is_packed:
             sequences = _packed_sequences(input)
@@ -248,7 +245,7 @@ class SequenceModule(nn.RNNBase):
             if batch_major and (transformed or (not x.is_contiguous() and x.transpose(0, 1).is_contiguous())):
                 x, resets = x.transpose(0, 1), None if resets is None else resets.T
                 batch_major, is_transposed = False, True
-            resets = None if resets is None else resets.contiguous()
+            resets = checks.addressable(resets)
             sequences = Sequences.padded(steps, batch_shape[0] if batch_shape else 1, batch_major, lengths, resets)
 
         state_shape = (network.num_layers * network.directions, *batch_shape)

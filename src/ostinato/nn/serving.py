@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.fx import Proxy
 
 from ostinato.choice import current_choice
 from ostinato.engine.native import run_native
+from ostinato.engine.routing import Route, route
 from ostinato.engine.run import Request, run
-from ostinato.engine.selection import Route, route
 from ostinato.frames import is_between_graphs, runs_eagerly
 from ostinato.tooling.transforms import run_transformed
 
@@ -37,11 +35,6 @@ def as_fx_leaf(module: nn.Module, input: Proxy, *arguments: Any, **options: Any)
     return tracer.create_proxy("call_module", tracer.path_of_module(module), (input, *arguments), options)
 
 
-def is_transformed() -> bool:
-    """Whether a `torch.func` transform or forward-mode differentiation is active."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def route_for(x: Tensor, native_obstacle: str, transformed: bool) -> Route:
     obstacle = "rules for torch.func and forward-mode derivatives" if transformed else native_obstacle
     return route(current_choice().name, x.device, x.dtype, obstacle)
@@ -53,5 +46,6 @@ def serve(prepared: Prepared) -> Sequence[Any]:
     request, chosen, transformed, _ = prepared
     if chosen.kind != "native":
         return run_transformed(request, chosen) if transformed else run(request, chosen)
-    is_forced = chosen.reason == "forced"
-    return run_native(request, is_forced) if is_forced or not is_between_graphs() else run(request, LOOP_WHEN_COMPILED)
+    if is_between_graphs() and not chosen.is_forced:
+        return run(request, LOOP_WHEN_COMPILED)
+    return run_native(request, chosen.is_forced)

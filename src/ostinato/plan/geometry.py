@@ -15,6 +15,8 @@ FRAGMENT_BYTES = 16 * 32 * PRODUCT_WARPS  # one 16 x 16 piece of the weights for
 PARTIALS_BYTES = 16 * TILE_ROWS * ROW_LANES  # four partial sums of each sequence from each of 16 blocks
 MAX_POLLED_VECTORS = 10  # 40 registers
 
+Gather = Literal["local", "cluster", "global"]  # where a block's operand comes from
+
 
 @dataclass(frozen=True)
 class Product:
@@ -154,7 +156,7 @@ class Geometry:
     """One stage on one team of blocks. The offsets are bytes of shared memory."""
 
     blocks: int
-    gather: Literal["local", "cluster", "global"]  # where a block's operand comes from
+    gather: Gather
     states: int
     product: Product
     input_product: Product | None

@@ -3,21 +3,17 @@
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import product as combinations
-from typing import Literal
 
 from ostinato.plan.cycles import product_and_mail_cycles
-from ostinato.plan.geometry import ROW_LANES, Geometry, Product, Registers
+from ostinato.plan.geometry import Gather, Geometry, Product, Registers
 from ostinato.plan.problem import Device, Problem, StageShape, ceil_div, next_power_of_two
+from ostinato.plan.registers import MAX_REGISTERS, with_registers
 
 UNITS = (16, 32, 48, 64)  # in a block
 MAX_CLUSTER = 16
 MAX_TILES = 32
 SPLITS = 2  # ways to share a product among warps that are worth trying: the best may need too much memory
 MAX_FUSED_INPUT = 256
-MAX_REGISTERS = 232
-IDLE_REGISTERS = 24  # the fewest that a warpgroup can keep
-
-Gather = Literal["local", "cluster", "global"]
 
 
 @dataclass(frozen=True)
@@ -115,38 +111,7 @@ def _geometry(
     geometry = Geometry(
         blocks, gather, shape.states, _splits(product)[split], inputs, 1, Registers(0, 0, 0), problem.reduced_words
     )
-    return _with_registers(problem, geometry)
-
-
-def _with_registers(problem: Problem, stage: Geometry) -> Geometry:
-    """Share the registers among the roles. Their needs are fitted to the compiler's reports of spills."""
-    per_unit = (
-        3 * problem.gates + 2 * stage.states + 6 if problem.backward else 2 * problem.gates + 2 * stage.states + 2
-    )
-    per_unit += (3 if problem.backward else 1) * problem.extra_values
-    cell = _whole_eights(48 + stage.lane_units * per_unit + 2 * problem.reduced_words)
-    inputs = stage.input_product
-    if stage.gather == "global":
-        last = _whole_eights(24 + 4 * stage.polled_vectors)
-    elif inputs:
-        last = _whole_eights(40 + 2 * inputs.chunks * inputs.chunk_width // ROW_LANES)
-    else:
-        last = IDLE_REGISTERS
-    tiles = stage.product.warp_tiles
-    besides = 26 + 4 * tiles * (1 if stage.product.chain == stage.product.warp_chunks else 2)
-    besides += 2 * tiles * stage.product.scaled + (4 * inputs.fragments + 2 * inputs.warp_tiles if inputs else 0)
-    doubles_cell = not stage.has_feeder and 4 * stage.product.fragments + besides + cell <= 256
-    last = cell if doubles_cell else last
-    product = min(MAX_REGISTERS, (512 - cell - last) // 16 * 8)
-    if product >= 4 * stage.product.fragments + besides + 32:  # room to spare is worth more to the others
-        spare = (product - _whole_eights(4 * stage.product.fragments + besides + 24)) // 8 * 8
-        product, cell, last = product - spare, min(MAX_REGISTERS, cell + spare), min(MAX_REGISTERS, last + spare)
-    held = replace(stage.product, register_limit=(product - besides) // 4)
-    return replace(stage, product=held, cell_groups=1 + doubles_cell, registers=Registers(product, cell, last))
-
-
-def _whole_eights(registers: int) -> int:
-    return ceil_div(registers, 8) * 8
+    return with_registers(problem, geometry)
 
 
 def _splits(product: Product) -> list[Product]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ostinato import checks
 from ostinato.engine.run import Request
-from ostinato.network import Network, builtin_network
+from ostinato.network import Network, network_for
 from ostinato.sequences import Sequences
 
 TO_JSON = {"(": "[", ")": "]", "'": '"', "True": "true", "False": "false", "None": "null", "inf": "Infinity"}
@@ -15,10 +15,10 @@ TO_JSON = {"(": "[", ")": "]", "'": '"', "True": "true", "False": "false", "None
 
 @cache
 def network_from(text: str) -> Network:
-    """`text` is the repr of the arguments of `builtin_network`, which Dynamo can make and a saved graph can hold."""
+    """`text` is the repr of the arguments of `network_for`, which Dynamo can make and a saved graph can hold."""
     for python, other in TO_JSON.items():
         text = text.replace(python, other)
-    return builtin_network(*(tuple(value) if isinstance(value, list) else value for value in json.loads(text))).runnable
+    return network_for(*(tuple(value) if isinstance(value, list) else value for value in json.loads(text))).runnable
 
 
 def request_from(

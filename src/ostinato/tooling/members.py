@@ -9,8 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ostinato.cells.tracing import trace
 from ostinato.engine.call import Call, LayerGradients, Saved
+from ostinato.engine.phases import input_rows
+from ostinato.engine.products import gradient_factors
+from ostinato.matmul import pytorch_would_round
 
 
 def fold(tensor: Tensor | None, dim: int | None, axis: int, members: int) -> Tensor | None:
@@ -27,33 +29,20 @@ def unfold(tensor: Tensor | None, axis: int, members: int) -> Tensor | None:
     return None if tensor is None else tensor.unflatten(axis, (-1, members)).movedim(axis + 1, 0)
 
 
-def weight_gradients(
+def member_gradients(
     call: Call, saved: Saved, gradients: Sequence[LayerGradients], wanted: Sequence[bool], members: int
 ) -> list[Tensor | None]:
     """As the backward weights phase, but [members, ...]: each member's rows are summed apart."""
-    network, hidden = call.stack.network, call.stack.network.hidden_size
-    results: list[Tensor | None] = []
-    for (kind, index, direction), want in zip(network.weight_keys, wanted, strict=True):
-        if not want:
-            results.append(None)
-            continue
-        layer, record, slots = call.stack.layers[index], saved.records[index][:, direction], gradients[index].slots
-        layout, slots = layer.record, slots[:, direction]
-        if kind.endswith("ih"):
-            left, right = slots[:, : layer.gate_size], saved.inputs[index]
-        elif kind.endswith("hh"):
-            sections = [slots[:, slot * hidden :][:, :hidden] for slot in trace(layer.cell).recurrent_slots]
-            left, right = torch.cat(sections, 1), record[:, layout.states[0] :][:, : layer.output_size]
-        else:
-            left, right = (
-                slots[:, layout.projected :][:, : layer.proj_size],
-                record[:, layout.unprojected :][:, :hidden],
-            )
-        left = left.unflatten(0, (-1, members))
+    inputs = [input_rows(call, saved, index) for index in range(len(gradients))]
+
+    def gradient(kind: str, index: int, direction: int) -> Tensor:
+        tensors = inputs[index], saved.records[index], gradients[index].slots
+        lefts, right = gradient_factors(call.stack.layers[index], kind, direction, *tensors)
+        left = (lefts[0] if len(lefts) == 1 else torch.cat(lefts, 1)).unflatten(0, (-1, members))
         if kind.startswith("bias"):
-            results.append(left.sum(0))
-            continue
-        if (kind, index) == ("weight_ih", 0) and (active := call.sequences.active_rows(right.device)) is not None:
-            right = torch.where(active, right, 0)  # padding may hold NaN, which a zero gradient does not cancel
-        results.append(left.permute(1, 2, 0) @ right.unflatten(0, (-1, members)).transpose(0, 1))
-    return results
+            return left.sum(0)
+        if pytorch_would_round(call.stack.program.precision, left):
+            left, right = left.double(), right.double()
+        return (left.permute(1, 2, 0) @ right.unflatten(0, (-1, members)).transpose(0, 1)).to(inputs[index].dtype)
+
+    return [gradient(*key) if want else None for key, want in zip(call.stack.network.weight_keys, wanted, strict=True)]

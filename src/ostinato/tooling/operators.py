@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ostinato.cells.tracing import trace
+from ostinato.checks import addressable
 from ostinato.choice import Choice
 from ostinato.engine import phases
-from ostinato.engine.autograd import contiguous
 from ostinato.engine.call import Call, Saved
+from ostinato.engine.routing import route
 from ostinato.engine.run import Request, call_of, running_on
-from ostinato.engine.selection import route
 from ostinato.layer import Layer
 from ostinato.network import Network
 from ostinato.tooling.arguments import network_from, request_from
@@ -32,8 +32,8 @@ def _request(arguments: Sequence[Any], is_symbolic: bool) -> Request:
     request = request_from(x, states, weights, lengths, resets, network, batch_major, dropout, is_symbolic)
     if is_symbolic:
         return request
-    initial, weights = contiguous(request.initial), [weight.contiguous() for weight in weights]
-    return request._replace(x=x.contiguous(), initial=initial, weights=weights)
+    x, initial, weights = request.addressable_tensors()
+    return request._replace(x=x, initial=initial, weights=weights)
 
 
 def _call(request: Request, arguments: Sequence[Any], saves: bool) -> Call:
@@ -107,7 +107,7 @@ def recurrence_backward(given: Any, saved: list[Tensor], wanted: list[bool], *ar
     kept = Saved([request.x, *saved[: layers - 1]], saved[layers - 1 :])
     with running_on(request.x):
         call = _call(request, arguments, True)
-        dy, *final = contiguous(given)
+        dy, *final = map(addressable, given)
         first_weight = len(wanted) - len(request.weights)
         wants_initial = wanted[1:first_weight] or [False] * states
         dx, initial, slots = phases.backward_data(call, kept, request.weights, dy, final, wanted[0], wants_initial)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
 
 from ostinato import checks
@@ -12,20 +11,17 @@ from ostinato.choice import current_choice
 from ostinato.engine.dropout import Dropout
 from ostinato.engine.run import needs_gradients
 from ostinato.errors import UnsupportedError
+from ostinato.internals import is_exporting, is_transformed
 from ostinato.tooling.onnx import emit_nodes
 from ostinato.tooling.operators import recurrence
-
-
-def _is_exporting() -> bool:
-    return torch.compiler._is_exporting_flag  # Dynamo 2.11 takes is_exporting() for true under torch.compile too
 
 
 def can_trace(input: Any) -> bool:
     """If not, the call is a graph break. The shapes of a packed call depend on values."""
     is_packed = isinstance(input, PackedSequence)
-    if is_packed and _is_exporting():
+    if is_packed and is_exporting():
         raise UnsupportedError("a PackedSequence cannot be exported: pass padded input and lengths")
-    return not (is_packed or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+    return not (is_packed or is_transformed())
 
 
 def run_traced(
@@ -39,20 +35,20 @@ def run_traced(
     resets: Any = None,
     has_noise: bool = False,
 ) -> list[Tensor]:
-    """The output and then the final states. `network` holds the arguments of `builtin_network`."""
+    """The output and then the final states. `network` holds the arguments of `network_for`."""
     checks.require_tensor("input", x)
     x, weights = checks.autocast(x), [checks.autocast(weight) for weight in weights]
     states = [checks.autocast(state) for state in _all_or_none(initial, network)]
     if lengths is not None:
         # Unlike as_tensor, tensor keeps a list's values out of the compiler's guards.
         lengths = (lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)).to(x.device)
-    batch_major, is_exporting = bool(batch_first) and x.dim() == 3, _is_exporting()
+    batch_major = bool(batch_first) and x.dim() == 3
     arguments = (x, states, weights, lengths, resets)
-    if is_exporting and torch.onnx.is_in_onnx_export():
+    if is_exporting() and torch.onnx.is_in_onnx_export():
         return emit_nodes(*arguments, repr(network), batch_major, dropout)
     seed = Dropout.draw_seed(x.device) if dropout or has_noise else None
     # An exported program is mostly run for inference, and its backward pass can run forward again.
-    saves = needs_gradients((x, *states, *weights)) and not is_exporting
+    saves = needs_gradients((x, *states, *weights)) and not is_exporting()
     choice = current_choice()
     results = recurrence(*arguments, seed, repr(network), batch_major, dropout, choice.name, choice.portable, saves)
     return results[: 1 + len(initial)]

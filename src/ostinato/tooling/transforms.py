@@ -1,7 +1,7 @@
 """`torch.func` over the three phases.
 
 `vmap` folds its members into the batch, or runs them one by one if their weights differ. First derivatives use the
-backward phases. Forward-mode and higher derivatives use the loop, which PyTorch can follow by itself.
+backward phases. Forward-mode and higher derivatives, and `make_fx`, use the loop, which PyTorch can follow by itself.
 
 The functions here take a `Setup` and then tensors: offsets, seed, lengths, resets, caller rows, x, *initial states,
 *weights. `Gradients` also takes those of y and of the final states, and what `Forward` saved. Data is [rows, width].
@@ -14,20 +14,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ostinato import checks
 from ostinato.choice import Choice, current_choice
 from ostinato.engine import phases
-from ostinato.engine.autograd import contiguous
 from ostinato.engine.call import Call, Saved
-from ostinato.engine.dropout import Dropout
+from ostinato.engine.routing import Route
 from ostinato.engine.run import Request, call_of, run_empty, running_on
-from ostinato.engine.selection import Route
 from ostinato.frames import untraced
+from ostinato.internals import autocast_off, is_forward_mode, is_symbolic
 from ostinato.network import Network
 from ostinato.sequences import MAX_ROWS, Sequences
-from ostinato.tooling.members import fold, unfold, weight_gradients
+from ostinato.tooling.members import fold, member_gradients, unfold
 
 FIXED = 5  # tensors before x, which have no derivatives
 Axes = list[int | None]
@@ -82,9 +80,9 @@ def run_transformed(request: Request, route: Route) -> Sequence[Tensor]:
     network, sequences, x = request.network, request.sequences, request.x
     if not sequences.batch:
         return run_empty(request)
-    seed, caller_rows = None, None
-    if request.needs_seed:
-        seed, row_offset = _SharedSeed.apply(Dropout.draw_seed(x.device))
+    seed, caller_rows = request.draw_seed(), None
+    if seed is not None:
+        seed, row_offset = _SharedSeed.apply(seed)
         own_rows = sequences.caller_rows
         caller_rows = (torch.arange(sequences.batch, device=x.device) if own_rows is None else own_rows) + row_offset
     tensors = (
@@ -101,7 +99,7 @@ def run_transformed(request: Request, route: Route) -> Sequence[Tensor]:
     saves = torch.is_grad_enabled()
     sizes = sequences.steps, sequences.batch
     setup = Setup(network, *sizes, request.dropout, route, current_choice(), saves, sequences.host_offsets)
-    results = _forward_by_loop(setup, *tensors) if forward_ad._current_level >= 0 else Forward.apply(setup, *tensors)
+    results = (_forward_by_loop if is_forward_mode() or is_symbolic(x) else Forward.apply)(setup, *tensors)
     y, *final = results[: len(setup.data_axes)]
     shapes = network.state_result_shapes(x.shape[:-1], request.state_shape)
     return y.reshape(*x.shape[:-1], network.output_size), *(
@@ -146,7 +144,7 @@ class Forward(torch.autograd.Function):
     @staticmethod
     def forward(setup: Setup, *tensors: Any) -> tuple[Any, ...]:
         with running_on(tensors[FIXED]):
-            y, final, saved = phases.forward(*setup.bind(contiguous(tensors)))
+            y, final, saved = phases.forward(*setup.bind([*map(checks.addressable, tensors)]))
         return y, *final, *saved.inputs[1:], *saved.records
 
     @staticmethod
@@ -163,7 +161,7 @@ class Forward(torch.autograd.Function):
         setup, tensors = replace(ctx.setup, members=1, wanted=ctx.needs_input_grad[1 + FIXED :]), ctx.saved_tensors
         count, data = len(setup.input_axes), len(setup.data_axes)
         given = (*tensors[:count], *output_gradients[:data])
-        if forward_ad._current_level >= 0:
+        if is_forward_mode():
             found = _gradients_by_loop(setup, *given)
         else:
             found = Gradients.apply(setup, *given, *tensors[count:])
@@ -180,7 +178,7 @@ class Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(setup: Setup, *arguments: Any) -> tuple[Any, ...]:
-        tensors: list[Any] = contiguous(arguments)
+        tensors = [*map(checks.addressable, arguments)]
         count, data, layers = len(setup.input_axes), len(setup.data_axes), setup.network.num_layers
         (dy, *final), wanted = tensors[count : count + data], setup.wanted
         with running_on(tensors[FIXED]):
@@ -188,7 +186,7 @@ class Gradients(torch.autograd.Function):
             saved = Saved([x, *tensors[count + data : -layers]], tensors[-layers:])
             dx, initial, slots = phases.backward_data(call, saved, weights, dy, final, wanted[0], wanted[1:data])
             if setup.members > 1:
-                return dx, *initial, *weight_gradients(call, saved, slots, wanted[data:], setup.members)
+                return dx, *initial, *member_gradients(call, saved, slots, wanted[data:], setup.members)
             summed = phases.backward_weights(call, saved, slots, wanted[data:])
             return dx, *initial, *(None if own is None else own[None].detach() for own in summed)
 
@@ -234,7 +232,7 @@ def _vmapped(
 
 
 def _forward_by_loop(setup: Setup, *tensors: Any) -> Sequence[Tensor]:
-    with torch._C._DisableAutocast():
+    with autocast_off():
         y, final = phases.differentiable_forward(*replace(setup, saves=False).bind(tensors))
     return y, *final
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ostinato.kernels.constants import Constants
 from ostinato.kernels.hopper.pack import Matrix, Packed, Packer
 from ostinato.kernels.hopper.reduction import reduce_in_cluster
 from ostinato.kernels.hopper.scan import hopper_scan
-from ostinato.kernels.launch import Constants, Kernel
+from ostinato.kernels.launch import Kernel
 from ostinato.kernels.sweeps.stage import (
     Stage,
     arguments_of,

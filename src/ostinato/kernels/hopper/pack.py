@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ostinato.kernels.constants import Constants
 from ostinato.kernels.hopper.scaling import WIDE_TOP, magnitude, scales_for
-from ostinato.kernels.launch import Constants, Kernel
+from ostinato.kernels.launch import Kernel
 from ostinato.kernels.sweeps.places import of_direction
 from ostinato.kernels.values import Value, Values
+from ostinato.layer import rounded_up
 from ostinato.plan import Device
-from ostinato.plan.problem import ceil_div, next_power_of_two
+from ostinato.plan.problem import next_power_of_two
 
 MAX_WARPS = 16
 
@@ -40,11 +42,11 @@ class Matrix(Constants):
 
     @cached_property
     def padded_width(self) -> int:
-        return ceil_div(self.width, self.program_rows) * self.program_rows
+        return rounded_up(self.width, self.program_rows)
 
     @cached_property
     def padded_depth(self) -> int:
-        return ceil_div(self.operand_width, 4) * 4
+        return rounded_up(self.operand_width, 4)
 
     @cached_property
     def row_values(self) -> int:

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ostinato.kernels.constants import Constants
 from ostinato.kernels.interpreter import store_rounded
-from ostinato.kernels.launch import Constants, Kernel
+from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.product import Arithmetic, add_product, load_factor
 from ostinato.kernels.values import Fields, Value, Values
 from ostinato.layer import Precision

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ostinato.kernels.launch import Constants
+from ostinato.kernels.constants import Constants
 from ostinato.kernels.portable.product import Arithmetic
 from ostinato.kernels.sweeps.stage import Stage
 from ostinato.layer import rounded_up

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from ostinato.kernels.launch import Constants
+from ostinato.kernels.constants import Constants
 from ostinato.kernels.values import Value, Values
 from ostinato.layer import Precision
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ostinato.cells import Cell
 from ostinato.cells.lowering import LoweredCell, lower
-from ostinato.kernels.launch import Constants
+from ostinato.kernels.constants import Constants
 from ostinato.kernels.sweeps import backward, forward
 from ostinato.kernels.sweeps.reduction import reduce_in_block
 from ostinato.layer import SECTION_ALIGNMENT, Layer, Precision, Sweep
@@ -143,8 +143,10 @@ def arguments_of(stage: Stage, sweep: Sweep, bias_sums: Tensor | None) -> Argume
     elif not stage.is_outer:
         entering, leaving = (None, *entering[1:]), (None, *leaving[1:])
         histories = (None, *histories[1:])
+    sequences = sweep.sequences
     return Arguments(
-        *sweep.sequences[:8],
+        *(sequences.steps, sequences.batch, sequences.rows, sequences.step_stride, sequences.batch_stride),
+        *(sequences.lengths, sequences.resets, sequences.offsets),
         sweep.first_slot,
         entering,
         leaving,

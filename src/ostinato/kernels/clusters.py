@@ -1,0 +1,39 @@
+"""What Triton does not ask the CUDA driver: launching in clusters, and how many of them stay resident."""
+
+from typing import Any
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0] != 0:
+        raise RuntimeError(f"the CUDA driver returned {result[0]!r}")
+    return result[1:]
+
+
+def _set_attributes(compiled: Any, **values: int) -> None:
+    from cuda.bindings import driver
+
+    for name, value in values.items():
+        attribute = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+        _checked(driver.cuFuncSetAttribute(driver.CUfunction(compiled.function), attribute, value))
+
+
+def resident_clusters(compiled: Any, width: int, shared_bytes: int) -> int:
+    """Ask the driver how many clusters of a loaded kernel it keeps on the device at once."""
+    from cuda.bindings import driver
+
+    _set_attributes(compiled, NON_PORTABLE_CLUSTER_SIZE_ALLOWED=1, MAX_DYNAMIC_SHARED_SIZE_BYTES=shared_bytes)
+    cluster = driver.CUlaunchAttribute()
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = width, 1, 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = width, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = 32 * compiled.metadata.num_warps, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.attrs, config.numAttrs = [cluster], 1
+    status, count = driver.cuOccupancyMaxActiveClusters(driver.CUfunction(compiled.function), config)
+    return 0 if status == driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE else int(_checked((status, count))[0])
+
+
+def require_cluster(compiled: Any, width: int) -> None:
+    """Triton's own num_ctas changes what a program means; this leaves the kernel written for one block."""
+    _set_attributes(compiled, REQUIRED_CLUSTER_WIDTH=width, REQUIRED_CLUSTER_HEIGHT=1, REQUIRED_CLUSTER_DEPTH=1)
