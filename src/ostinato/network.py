@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import product
+from math import copysign, inf
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ostinato import cells
@@ -22,6 +24,7 @@ BIAS_KINDS: dict[Bias, tuple[str, ...]] = {
     "input": ("bias_ih",),
     "recurrent": ("bias_hh",),
 }
+FLOAT32_MAX = torch.finfo(torch.float32).max
 CELLS = {"LSTM": cells.LSTM, "GRU": cells.GRU, "RNN_TANH": cells.RNN_TANH, "RNN_RELU": cells.RNN_RELU}
 
 
@@ -181,8 +184,6 @@ def network_for(
 ) -> Network:
     """`mode` is `torch.nn`'s name for the cell, or a frozen cell. This checks the options that `torch.nn` lacks."""
     definition = CELLS.get(mode) or thaw(mode)
-    if bias not in BIAS_KINDS:
-        raise ValueError(f"bias must be True, False, 'input' or 'recurrent', got {bias!r}")
     if skip_input and input_size != hidden_size:
         raise ValueError(f"skip_input needs input_size equal to hidden_size, got {input_size} and {hidden_size}")
     if cell_clip is not None:
@@ -207,7 +208,7 @@ def network_for(
         int(input_size),
         int(hidden_size),
         int(num_layers),
-        bias if isinstance(bias, str) else bool(bias),
+        checked_bias(bias),
         bool(bidirectional),
         int(proj_size),
         bool(skip_input),
@@ -218,9 +219,16 @@ def network_for(
     )
 
 
+def checked_bias(bias: Any) -> Bias:
+    if bias not in BIAS_KINDS:
+        raise ValueError(f"bias must be True, False, 'input' or 'recurrent', got {bias!r}")
+    return next(kind for kind in BIAS_KINDS if kind == bias)
+
+
 def clip_bounds(cell_clip: Any) -> tuple[float, float]:
-    """`cell_clip` as a hashable pair."""
+    """`cell_clip` as a hashable pair. A bound past float32's range, such as C's DBL_MAX, means none."""
     is_pair = isinstance(cell_clip, tuple | list) and len(cell_clip) == 2
     if not (is_pair and all(isinstance(bound, Real) for bound in cell_clip) and cell_clip[0] <= cell_clip[1]):
         raise ValueError(f"cell_clip must be two numbers (low, high) with low <= high, got {cell_clip!r}")
-    return float(cell_clip[0]), float(cell_clip[1])
+    low, high = (copysign(inf, bound) if abs(bound) > FLOAT32_MAX else float(bound) for bound in cell_clip)
+    return low, high

@@ -10,7 +10,7 @@ from ostinato import checks
 from ostinato.engine.run import Request
 from ostinato.frames import runs_eagerly, untraced
 from ostinato.internals import is_symbolic, is_transformed
-from ostinato.network import network_for
+from ostinato.network import BIAS_KINDS, checked_bias, network_for
 from ostinato.nn.familiar import run_if_familiar
 from ostinato.nn.serving import Prepared, as_fx_leaf, current_weights, route_for, serve
 from ostinato.sequences import Sequences
@@ -21,6 +21,13 @@ class CellModule(nn.RNNCellBase):
     """What the three cells share. It holds no state of its own."""
 
     _mode: str
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """As in `torch.nn`. `bias` may also be "input" or "recurrent", for that bias alone."""
+        super().__init__(*args, **kwargs)
+        if isinstance(self.bias, str):
+            for name in set(BIAS_KINDS[True]) - set(BIAS_KINDS[checked_bias(self.bias)]):
+                self.register_parameter(name, None)
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         if isinstance(input, Proxy):
