@@ -21,9 +21,11 @@ def imports_by_part():
 
 
 def test_no_part_imports_one_that_imports_it():
-    order = list(TopologicalSorter(imports_by_part()).static_order())  # raises on a cycle
-    documented = ["cells", "plan", "kernels", "engine", "tooling", "nn"]
-    assert [part for part in order if part in documented] == documented
+    graph = imports_by_part()
+    TopologicalSorter(graph).prepare()  # raises on a cycle
+    documented = ["cells", "plan", "kernels", "engine", "tooling", "nn", "interop", "cli"]
+    for place, part in enumerate(documented):
+        assert not graph[part] & set(documented[place:]), part
 
 
 def test_the_oracle_shares_no_code():

@@ -1,11 +1,14 @@
 """A replayed run does what the recorded function would do with the new tensors."""
 
 import ctypes
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ostinato.tape import RUNS_BEFORE_RECORDING, Fresh, Tapes, call_with_addresses
 
@@ -65,6 +68,23 @@ def test_a_run_that_reads_a_value_or_an_outside_tensor_is_not_replayed():
     outside = torch.ones(3)
     for function in (lambda x: x * x.sum().item(), lambda x: x * outside):
         assert not recorded(function, torch.ones(3))[0].replays
+
+
+def test_two_threads_that_record_leave_pytorchs_flags_as_they_were():
+    """Unhindered, the second would enter its mode after the first and leave it after the first too."""
+    first_inside, second_inside, first_done = (threading.Event() for _ in range(3))
+
+    def record(inside, awaited):
+        tapes = Tapes()
+        tapes.plain_runs = RUNS_BEFORE_RECORDING
+        tapes.run(lambda x: (inside.set(), awaited.wait(0.2), x + 1)[-1], torch.ones(2))
+
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(lambda: (first_inside.wait(), record(second_inside, first_done)))
+        record(first_inside, second_inside)
+        first_done.set()
+        second.result()
+    assert not is_in_torch_dispatch_mode()
 
 
 def test_a_replay_asks_again_for_fresh_arguments_and_frees_what_is_done():

@@ -16,6 +16,7 @@ import torch
 ROOT = Path(__file__).parents[2]
 PACKAGE = "src/ostinato"
 TIMEOUT_SECONDS = 300
+UNRUNNABLE = ("CompilationError", "InterpreterError", "NameError", "TypeError", "AttributeError")
 
 
 class Fault(NamedTuple):
@@ -217,6 +218,8 @@ def verdict(fault, control, planted):
     (sound_status, sound_reason), (status, reason) = control.result(), planted.result()
     if sound_status != 0:
         return "BROKEN", f"without the fault: {sound_reason}"
+    if any(error in reason for error in UNRUNNABLE):
+        return "BROKEN", f"the planted code does not run: {reason}"
     return "caught" if status == 1 else "MISSED", reason
 
 

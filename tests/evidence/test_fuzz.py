@@ -66,16 +66,21 @@ def test_an_h100_has_the_forced_plan_of_every_configuration():
     assert sum(stratum.configurations * stratum.samples for stratum in GPU_STRATA) >= 2000
 
 
-def test_a_pool_does_not_hide_one_wrong_value(monkeypatch):
+@pytest.mark.parametrize(
+    ("case", "where", "factor"),
+    [(Case(dtype=torch.float16, hidden_size=2), (0, 0), 1.5), (Case(batch=32), ..., 1 + 3e-5)],
+    ids=["one wrong row of a narrow layer", "a small error in many values"],
+)
+def test_a_pool_does_not_hide(monkeypatch, case, where, factor):
     run, spoilt = FuzzTrial.run_guarded, []
 
     def run_with_one_mistake(trial, choice):
         results = run(trial, choice)
         if not spoilt:
-            results["y"][0, 0] *= 1.5
+            results["y"][where] *= factor
             spoilt.append(trial)
         return results
 
     monkeypatch.setattr(FuzzTrial, "run_guarded", run_with_one_mistake)
     with pytest.raises(AssertionError, match=r"y .* <- wrong"):
-        check_sample(Sample(Case(dtype=torch.float16, hidden_size=2)), LOOP)
+        check_sample(Sample(case), LOOP)

@@ -1,4 +1,4 @@
-"""Memory grows linearly, very long calls run, and calls past the limits are refused. time_growth.py has the times."""
+"""Memory grows linearly, very long calls run, and calls past the limits are refused."""
 
 from dataclasses import replace
 
@@ -42,7 +42,7 @@ def test_ten_times_the_steps_or_the_batch_take_at_most_ten_times_the_memory(vari
 def test_a_million_steps_of_inference(name, layers, steps=1_000_000):
     """Freshly initialised cells forget within 200 steps, so the oracle needs to run only those."""
     variant = BY_NAME[name]
-    choice = Choice() if variant.needs_hopper else variant.choice
+    choice = Choice() if variant.needs_hopper else variant.choice  # only an automatic choice overlaps the layers
     trial = Trial(standard_case(variant, "exact", batch=1, steps=200, layers=layers, trains=False))
     x = torch.cat([torch.randn(steps - 200, 1, variant.input_size, device=DEVICE), trial.x])
     trial.arguments = x, None

@@ -6,6 +6,8 @@ from torch.utils._pytree import tree_leaves
 
 from evidence.plant_faults import FAULTS
 from ostinato import tape
+from ostinato.choice import Choice
+from support.cases import Case
 from support.fuzz_trials import FuzzTrial
 from support.fuzzing import Sample
 from support.guards import guarded
@@ -52,12 +54,9 @@ def test_a_replayed_tape_allocates_between_bands():
     assert result.tolist() == [6, 6, 6]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("variant", FAMILIES, ids=str)
-def test_every_buffer_of_a_launch_is_guarded(variant):
+def check_that_every_buffer_is_guarded(case, choice):
     """This fails when the product allocates in a way that the guards do not know."""
-    trial, exposed = FuzzTrial(Sample(standard_case(variant, "ragged", steps=7))), []
-    launched = []
+    trial, launched, exposed = FuzzTrial(Sample(case)), [], []
 
     def watch(kernel, grid, arguments):
         tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor) and leaf.numel()]
@@ -68,9 +67,19 @@ def test_every_buffer_of_a_launch_is_guarded(variant):
 
     with guarded(DEVICE) as guards, watching_launches(watch):
         trial.place(guards, list(trial.module.parameters()), is_decoy=False)
-        trial.run(variant.choice)
+        trial.run(choice)
     assert launched
     assert not exposed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", FAMILIES, ids=str)
+def test_every_buffer_of_a_launch_is_guarded(variant):
+    check_that_every_buffer_is_guarded(standard_case(variant, "ragged", steps=7), variant.choice)
+
+
+def test_every_buffer_of_overlapped_layers_is_guarded():
+    check_that_every_buffer_is_guarded(Case("tanh", steps=2, layers=2, device=DEVICE), Choice("persistent", chunks=2))
 
 
 def test_each_planted_fault_has_one_place_in_the_source():

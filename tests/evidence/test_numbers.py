@@ -157,7 +157,9 @@ def test_trained_weights(variant, failures):
     failures.report()
 
 
-GRID_RANGE = pytest.mark.xfail(reason="its tag leaves float16 only the range below 1", raises=AssertionError)
+GRID_RANGE = pytest.mark.xfail(
+    reason="its tag leaves float16 only the range below 1", raises=AssertionError, strict=True
+)
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ def test_float32_keeps_its_range(variant):
 def test_small_values_and_gradients_are_not_flushed(tf32):
     case = Case(hidden_size=64, steps=60, bias=False, tf32=tf32, gradients="last step", device="cuda")
     check(case, AUTO)
+    check(replace(case, bias=True), AUTO)
     for values, gradients in ((1e-20, 1e20), (1, 1e20), (1, 1e-20)):
         check(replace(case, steps=9, value_scale=values, gradient_scale=gradients, gradients="output"), AUTO)
 
@@ -84,6 +85,23 @@ def test_tf32_follows_the_rnn_switch_in_both_spellings_and_no_other(restored_swi
             torch.backends.cudnn.allow_tf32 = allowed
             assert_identical(trial.call(), want)
         assert torch.backends.cuda.matmul.allow_tf32 == matmul_tf32
+
+
+def test_higher_derivatives_and_per_sample_gradients_do_not_follow_the_matmul_switch(restored_switches):
+    trial = Trial(
+        Case(input_size=64, hidden_size=64, batch=32, initial_states=False, gradients="output", device="cuda")
+    )
+    weights = dict(trial.module.named_parameters())
+
+    def loss(weights, x, dy):
+        return (torch.func.functional_call(trial.module, weights, x)[0] * dy).sum()
+
+    torch.backends.cuda.matmul.allow_tf32 = True
+    with trial.settings(AUTO):
+        differentiable = trial.backward(trial.forward(), create_graph=True)
+        per_sample = torch.vmap(torch.func.grad(loss), (None, 1, 1))(weights, trial.x, trial.dy)
+    trial.verify({name: gradient.detach() for name, gradient in differentiable.items()}, AUTO)
+    trial.verify({f"d{name}": each.detach().sum(0) for name, each in per_sample.items()}, AUTO)
 
 
 def test_float64_goes_to_native_quietly_and_differentiates_in_eval_mode():

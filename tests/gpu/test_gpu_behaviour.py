@@ -8,6 +8,7 @@ import torch
 
 import ostinato
 from ostinato.choice import Choice, chosen
+from ostinato.sequences import send_to
 from support.cases import Case, Trial, assert_identical
 from support.children import run_python
 from support.variants import FAMILIES
@@ -39,6 +40,9 @@ def check_graph_replay(trial, choice):
     with trial.settings(choice), torch.cuda.graph(graph, stream=stream):
         results = trial.call()
     for _ in range(3):
+        for _ in range(20):  # pinned memory that the capture had set free would now be overwritten
+            send_to(torch.zeros(trial.case.steps + 1, dtype=torch.int64), trial.x.device)
+            send_to(torch.zeros(trial.case.batch, dtype=torch.int64), trial.x.device)
         torch.manual_seed(trial.case.seed)
         graph.replay()
         assert_identical(results, trial.run(choice))
@@ -108,6 +112,16 @@ def test_graph_capture_of_lengths_in_a_list():
     trial = busy_trial(FAMILIES[0])
     trial.options["lengths"] = trial.lengths.tolist()
     check_graph_replay(trial, FAMILIES[0].choice)
+
+
+def test_pinned_lengths_may_be_refilled_as_soon_as_the_call_returns():
+    trial = busy_trial(FAMILIES[0])
+    want = trial.run(FAMILIES[0].choice)
+    trial.options["lengths"] = trial.lengths.pin_memory()
+    torch.cuda._sleep(10**9)  # cycles; the copy queues behind it
+    results = trial.run(FAMILIES[0].choice)
+    trial.options["lengths"].zero_()
+    assert_identical(results, want)
 
 
 def test_bad_lengths_on_the_gpu_are_reported():

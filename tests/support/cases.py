@@ -30,6 +30,12 @@ LOOP, NATIVE = Choice("loop"), Choice("native")
 CREDIBLE_BASELINE = 10
 
 
+class InaccurateError(AssertionError):
+    def __init__(self, report, names=()):
+        super().__init__(report)
+        self.names = names
+
+
 @dataclass(frozen=True)
 class Case:
     cell: str = "lstm"
@@ -253,14 +259,14 @@ class Trial:
         limit = error_limit(case.dtype, tf32=case.tf32)
         if max(errors.values()) < limit:
             return
-        baseline, lines, failed = self._baseline_errors(choice), [], False
+        baseline, lines, failed = self._baseline_errors(choice), [], []
         for name, error in errors.items():
             excuse = baseline[name] if baseline[name] < CREDIBLE_BASELINE * limit else math.inf
             accurate = is_accurate(error, excuse, case.dtype, tf32=case.tf32)
-            failed |= not accurate
+            failed += [] if accurate else [name]
             lines.append(f"  {name:24} {error:.1e}  baseline {baseline[name]:.1e}{'' if accurate else '  <- wrong'}")
         if failed:
-            raise AssertionError("\n".join([f"{case}, limit {limit:.0e}", *lines, str(self.explain(choice))]))
+            raise InaccurateError("\n".join([f"{case}, limit {limit:.0e}", *lines, str(self.explain(choice))]), failed)
 
     def check(self, choice):
         results = self.run(choice)

@@ -10,12 +10,13 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ostinato.choice import Choice
 from ostinato.errors import UnsupportedError
-from support.cases import LOOP, Trial
+from support.cases import LOOP, InaccurateError, Trial
 from support.forcing import Pick
 from support.guards import guarded
 from support.standard import facts_of, on_cpu
 from support.user_cells import CellCase, CellTrial
 
+FEW_VALUES, NARROW_WIDTH = 1024, 8
 POOLED_WIDTH, MOST_DRAWS = 256, 32
 LOTS = 3
 
@@ -138,9 +139,9 @@ class GuardedCellTrial(CellTrial):
 def check_sample(sample, choice):
     """Hold a sample to the accuracy rule, and return whether that took a pool.
 
-    The relative error of a few values is luck: one sum may nearly cancel for us and not for the baseline. So a narrow
-    layer that misses is judged together with more draws of the same call. The miss stays among them, and a wrong value
-    is far too large to be diluted.
+    The relative error of a few values is luck: one sum may nearly cancel for us and not for the baseline. So is that of
+    a layer with a few weights. Such a miss is judged together with more draws of the same call. It stays among them,
+    and a wrong value is far too large to be diluted.
     """
     case, choice = sample.case, choice._replace(chunks=sample.chunks)
     if isinstance(case, CellCase):
@@ -150,9 +151,10 @@ def check_sample(sample, choice):
     results = trial.run_guarded(choice)
     try:
         trial.verify(results, choice)
-    except AssertionError:
-        draws = min(MOST_DRAWS, math.ceil(POOLED_WIDTH / min(case.input_size, case.proj_size or case.hidden_size)))
-        if draws == 1:
+    except InaccurateError as miss:
+        width = min(case.input_size, case.proj_size or case.hidden_size)
+        draws = min(MOST_DRAWS, math.ceil(POOLED_WIDTH / width))
+        if draws == 1 or (width >= NARROW_WIDTH and any(results[name].numel() > FEW_VALUES for name in miss.names)):
             raise
         Pool(trial, results, draws, choice).verify(results, choice)
         return True

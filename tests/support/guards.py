@@ -13,6 +13,7 @@ FILLED = [
     (torch, "zeros"),
     (torch, "zeros_like"),
     (torch.Tensor, "new_zeros"),
+    (torch.Tensor, "new_ones"),
     (torch.Tensor, "clone"),
     (torch, "where"),
 ]

@@ -135,6 +135,11 @@ def test_restore_reports_what_torch_lacks():
         assert type(ostinato.restore(tagger(cell_clip=(-1, 1))).rnn) is ostinato.LSTM
 
 
+def test_restore_reports_a_written_cell():
+    with pytest.warns(ostinato.SkippedModuleWarning, match="no cell 'light_gru'"):
+        ostinato.restore(nn.Sequential(ostinato.Recurrent(ostinato.cells.light_gru, 4, 4)))
+
+
 def test_only_a_module_is_converted():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got list"):
         ostinato.accelerate([nn.GRU(2, 2)])

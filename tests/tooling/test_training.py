@@ -82,14 +82,25 @@ def test_no_weights_linger_after_reparametrisation():
     assert_close(got, other(x))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_repeats_the_dropout_masks(reentrant):
-    model, x = tagger(dropout=0.5), draw().requires_grad_()
+def check_checkpointing(model, x, reentrant):
     want = results(model, x)
     torch.manual_seed(1)
-    outputs = checkpoint(model, x, use_reentrant=reentrant)
+    outputs = checkpoint(model, x.requires_grad_(), use_reentrant=reentrant)
     loss_of(outputs).backward()
     assert_close([*outputs, *(weight.grad for weight in model.parameters())], want)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_dropout_masks(reentrant):
+    check_checkpointing(tagger(dropout=0.5), draw(), reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_masks_where_a_gpu_takes_pytorchs_operator(reentrant, monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr("ostinato.engine.native._goes_to_cudnn", lambda request: True)
+    with ostinato.algorithm("auto"):
+        check_checkpointing(tagger(dropout=0.5).double(), draw().double(), reentrant)
 
 
 def test_inference_mode_leaves_training_possible():

@@ -1,0 +1,78 @@
+"""Calls that come often are replayed from a tape, which must change nothing."""
+
+import pytest
+import torch
+
+import ostinato
+from ostinato import tape
+from ostinato.choice import Choice, chosen
+from support.standard import DEVICE
+
+USES = ("training", "eval mode", "states only", "retained graph", "frozen input", "sampling", "inference")
+
+
+def without_tapes(monkeypatch, calls):
+    with monkeypatch.context() as patch:
+        patch.setattr(tape.Tapes, "run", lambda self, function, *arguments: function(*arguments))
+        return calls()
+
+
+def refuse_plain_runs(monkeypatch):
+    monkeypatch.setattr(tape, "RUNS_BEFORE_RECORDING", -1)
+    monkeypatch.setattr(tape, "Recorder", lambda: pytest.fail("the call was not replayed"))
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [Choice("stepwise"), pytest.param(Choice("persistent", chunks=2), marks=pytest.mark.gpu)],
+    ids=["stepwise", "overlapped"],
+)
+def test_one_shape_used_in_many_ways(monkeypatch, choice):
+    """These calls share their plans, and so each meets the tapes of the others."""
+    module = ostinato.RNN(3, 5, 2, dropout=0.5, device=DEVICE)
+
+    def call(use, seed):
+        torch.manual_seed(seed)
+        x = torch.randn(2, 3, 3, device=DEVICE, requires_grad=use != "frozen input")
+        module.train(use not in ("eval mode", "inference"))
+        with chosen(choice), torch.set_grad_enabled(use not in ("sampling", "inference")):
+            y, h = module(x)
+        if not y.requires_grad:
+            return y, h
+        loss = (h if use == "states only" else y).square().sum()
+        leaves = [leaf for leaf in (x, *module.parameters()) if leaf.requires_grad]
+        return y, h, torch.autograd.grad(loss, leaves, retain_graph=use == "retained graph")
+
+    plain = without_tapes(monkeypatch, lambda: [call(use, seed=1) for use in USES])
+    monkeypatch.setattr(tape, "RUNS_BEFORE_RECORDING", 0)
+    monkeypatch.setattr(tape, "MAX_TAPES", 2 * len(USES))
+    for use in USES:
+        call(use, seed=0)
+    refuse_plain_runs(monkeypatch)
+    torch.testing.assert_close([call(use, seed=1) for use in USES], plain, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("steps", "hidden_size"), [(1, 75), (9, 137), (9, 13)])
+def test_replayed_calls_equal_plain_ones(monkeypatch, steps, hidden_size):
+    module = ostinato.LSTM(21, hidden_size, 2, bidirectional=True, device="cuda")
+
+    def call(seed):
+        torch.manual_seed(seed)
+        module.reset_parameters()
+        x = torch.randn(steps, 19, 21, device="cuda", requires_grad=True)
+        h = torch.randn(4, 19, hidden_size, device="cuda", requires_grad=True)
+        c = h if seed < 5 else torch.randn_like(h).requires_grad_()
+        lengths = torch.randint(steps + 1, (19,), device="cuda")
+        with torch.cuda.stream(torch.cuda.Stream() if seed % 2 else None):
+            torch.cuda.synchronize()
+            y, states = module(x, (h, c), lengths=lengths)
+            gradients = torch.autograd.grad(y.square().sum() + states[1].sum(), [x, h, c, *module.parameters()])
+            torch.cuda.synchronize()
+        return y, *states, *gradients
+
+    plain = without_tapes(monkeypatch, lambda: [call(seed) for seed in range(8)])
+    replayed = [call(seed) for seed in range(5)]
+    refuse_plain_runs(monkeypatch)
+    replayed += [call(seed) for seed in range(5, 8)]
+    torch.testing.assert_close(replayed, plain, rtol=0, atol=0)
