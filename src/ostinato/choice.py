@@ -41,7 +41,7 @@ def chosen(choice: Choice) -> Iterator[None]:
 def algorithm(name: str, *, portable: bool = False) -> Any:
     """A context manager that forces one algorithm in this thread. A backward pass follows its forward pass.
 
-    `name` is "persistent", "stepwise", "loop", "native" or "auto". `portable=True` rules out the Hopper kernels.
+    `name` is "persistent", "stepwise", "loop", "native" or "auto". `portable=True` keeps to the plain-Triton kernels.
     A call that the algorithm cannot serve raises `UnsupportedError` with the reason.
     """
     if name not in ALGORITHMS:

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from ostinato.plan import ranked_plans
 from support import crowding, faults
 from support.cases import Trial, assert_identical
 from support.children import run_python
-from support.standard import BY_NAME, on_cpu, standard_case
+from support.standard import BY_NAME, on_cpu, standard_case, watching_launches
 from support.variants import FAMILIES
 
 pytestmark = pytest.mark.gpu
@@ -61,15 +62,16 @@ def is_too_large(plan, problem, device):
 
 @pytest.mark.wave("medium")
 @pytest.mark.parametrize(
-    ("variant", "batch", "enlarged"),
+    ("variant", "batch", "enlarged", "refuser"),
     [
-        (BY_NAME["triton_persistent"], 1201, with_more_processors),
-        (BY_NAME["hopper_grid_in_clusters"], 251, with_more_processors),
-        (BY_NAME["hopper_cluster_32_units"], 19, with_more_shared_memory),
+        (BY_NAME["triton_persistent"], 1201, with_more_processors, "launcher"),
+        (BY_NAME["hopper_grid_in_clusters"], 251, with_more_processors, "launcher"),
+        (BY_NAME["hopper_grid_in_clusters"], 251, with_more_processors, "driver"),
+        (BY_NAME["hopper_cluster_32_units"], 19, with_more_shared_memory, "launcher"),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
-def test_a_plan_that_wants_more_than_there_is_gives_way(variant, batch, enlarged, monkeypatch):
+def test_a_plan_that_wants_more_than_there_is_gives_way(variant, batch, enlarged, refuser, monkeypatch):
     """In both passes, the first plan is one for a larger device."""
     greedy = []
 
@@ -78,10 +80,15 @@ def test_a_plan_that_wants_more_than_there_is_gives_way(variant, batch, enlarged
         greedy.append(next(plan for plan in own if is_too_large(plan, problem, device)))
         return [greedy[-1], *ranked_plans(problem, device)]
 
+    def skip_our_count(kernel, grid, arguments):
+        """As in a context that owns only some of the processors, which only the launch finds out."""
+        monkeypatch.setattr(kernel, "is_cooperative", False)
+
     monkeypatch.setattr(selection, "ranked_plans", ranked_after_a_greedy_one)
     trial = Trial(standard_case(variant, "tf32", batch=batch, steps=5))
     choice = Choice("persistent", False, lambda *candidate: variant.accepts(*candidate))  # new, so nothing is cached
-    trial.verify(on_cpu(trial.run(choice)), choice)
+    with watching_launches(skip_our_count) if refuser == "driver" else nullcontext():
+        trial.verify(on_cpu(trial.run(choice)), choice)
     explanation = trial.explain(choice)
     assert {plan in greedy for plan in explanation.forward + explanation.backward} == {False}
     assert len(greedy) >= 2

@@ -206,7 +206,7 @@ class SequenceModule(nn.RNNBase):
                 return results[0], self._pack_states(results[1:])
         prepared = self._prepare(input, hx, lengths, resets, all_states)
         output, *states = serve(prepared)
-        if prepared.request.network.cell.output:
+        if self._network().recurrent_dropout:
             states = without_dropout_states(states)
         if all_states:
             states = [_history_by_step(history, prepared.request) for history in states]
