@@ -163,6 +163,14 @@ def test_arguments_are_left_as_they_were(choice):
     assert_close(given, before, rtol=0, atol=0, equal_nan=True)
 
 
+def test_lengths_may_change_before_backward(choice):
+    trial = Trial(Case(steps=3, layout="lengths", lengths=(3, 1, 2)))
+    trial.options["lengths"] = trial.options["lengths"].clone()
+    outputs = trial.forward()
+    trial.options["lengths"] //= 2  # as a pyramid of layers does
+    trial.verify(trial.backward(outputs), choice)
+
+
 def test_a_retained_graph_gives_the_same_gradients_again(choice):
     trial = Trial(Case(steps=3, layers=2, dropout=0.5))
     torch.manual_seed(trial.case.seed)

@@ -126,6 +126,7 @@ EXPRESSIONS = {name: getattr(functional, name) for name in ACTIVATIONS.split()} 
     "powers": lambda x: (1 + x.square()) ** 0.3 + 1.1**x + (x / 9).exp2() + (31 + x).log2() + (31 + x).log10(),
     "fused": lambda x: torch.lerp(x, x.tanh(), 0.3).addcmul(x, x.sigmoid(), value=2).addcdiv(x, 1 + x * x),
     "masks": lambda x: torch.where((x > 1) ^ (x > -1) | x.isnan(), x, -x),
+    "isinf": lambda x: torch.where(torch.where(x > 0, -math.inf, x).isinf(), x, 2 * x),
     "no_grad": without_gradient,
     "in place": accumulated,
     "prelu": lambda x: functional.prelu(x, x.new_full((1,), 0.2)),
@@ -330,3 +331,15 @@ def test_an_infinite_slope_in_the_padding_does_not_reach_a_differentiable_gradie
             return torch.autograd.grad(y.sum(), list(layer.parameters()), create_graph=create_graph)
 
     torch.testing.assert_close(gradients(True), gradients(False))
+
+
+def test_a_differentiable_gradient_through_a_state_that_only_counts():
+    @ostinato.cell(gates=1, states=2)
+    def averaging(x, r, state):
+        h, count = state[0], state[1] + 1
+        return h + (torch.tanh(x[0] + r[0]) - h) / count, count
+
+    x = torch.randn(4, 2, 3, requires_grad=True)
+    y, (_, count) = ostinato.Recurrent(averaging, 3, 5)(x)
+    differentiable = torch.autograd.grad((y * count).sum(), x, create_graph=True)
+    torch.testing.assert_close(differentiable, torch.autograd.grad((y * count).sum(), x))

@@ -141,16 +141,17 @@ def shaped_lengths(lengths: Any, batch_shape: tuple[int, ...]) -> Tensor:
 
 
 def bounded_lengths(lengths: Tensor, steps: int, where: torch.device) -> Tensor:
-    """On the input's device. Lengths on a GPU are checked there, without waiting."""
+    """A copy on the input's device. Lengths on a GPU are checked there, without waiting."""
     lengths, message = addressable(lengths), f"lengths must lie between 0 and the input's {steps} steps"
     if lengths.is_cpu:
         if (wrong := lengths[(lengths < 0) | (lengths > steps)]).numel():
             raise ArgumentError(f"{message}, got {int(wrong[0])}")
-        return send_to(lengths, where)
+        return send_to(lengths.clone(), where)  # the caller may refill its own, even before a pinned one is sent
     if lengths.device != where:
         raise ArgumentError(f"lengths is on {lengths.device}, but input is on {where}")
-    torch._assert_async((lengths.clamp(0, steps) == lengths).all(), message)
-    return lengths
+    bounded = lengths.clamp(0, steps)
+    torch._assert_async((bounded == lengths).all(), message)
+    return bounded
 
 
 def checked_resets(resets: Any, x: Tensor) -> Tensor:

@@ -98,6 +98,4 @@ class Sequences(NamedTuple):
 
 def send_to(values: Tensor, device: torch.device) -> Tensor:
     """Copy a CPU tensor to a device without waiting for it. Pinned memory makes that legal in a graph capture."""
-    if device.type == "cuda":
-        values = values.clone().pin_memory()  # the caller's may be pinned already, and be refilled before it is read
-    return values.to(device, non_blocking=True)
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)

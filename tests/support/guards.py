@@ -15,6 +15,7 @@ FILLED = [
     (torch.Tensor, "new_zeros"),
     (torch.Tensor, "new_ones"),
     (torch.Tensor, "clone"),
+    (torch.Tensor, "clamp"),
     (torch, "where"),
 ]
 

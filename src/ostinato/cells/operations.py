@@ -138,6 +138,7 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "hardswish": lambda x: x * _hardsigmoid(x),
     # Masks
     "isnan": lambda x: apply("not", apply("eq", x, x)),
+    "isinf": lambda x: apply("eq", OPERATIONS["abs"](x), as_node(math.inf)),
     **dict.fromkeys(("logical_xor", "bitwise_xor"), lambda a, b: apply("not", apply("eq", as_mask(a), as_mask(b)))),
     "gt": lambda a, b: apply("lt", b, a),
     "ge": lambda a, b: apply("le", b, a),

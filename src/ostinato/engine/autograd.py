@@ -22,9 +22,8 @@ class Recurrence(torch.autograd.Function):
         y, final, saved = phases.forward(call, x, tensors[:states], tensors[states:])
         ctx.call = call
         ctx.set_materialize_grads(False)
-        # The masks are saved only so that autograd notices if the caller overwrites them before backward.
-        masks = call.sequences.lengths, call.sequences.resets
-        ctx.save_for_backward(*masks, *saved.inputs, *saved.records, *tensors)
+        # The resets are saved only so that autograd notices if the caller overwrites them before backward.
+        ctx.save_for_backward(call.sequences.resets, *saved.inputs, *saved.records, *tensors)
         return y, *final
 
     @staticmethod
@@ -32,7 +31,7 @@ class Recurrence(torch.autograd.Function):
     def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         call: Call = ctx.call
         layers, states = call.stack.network.num_layers, call.stack.network.cell.states
-        _, _, *stored = ctx.saved_tensors
+        _, *stored = ctx.saved_tensors
         saved, tensors = Saved(stored[:layers], stored[layers : 2 * layers]), stored[2 * layers :]
         wanted = ctx.needs_input_grad[1:]
         with autocast_off():
@@ -54,7 +53,8 @@ def differentiable_backward(
     # Aliases keep the gradients partial where one input was computed from another.
     inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
     y, final = phases.differentiable_forward(call, inputs[0], inputs[1 : 1 + states], inputs[1 + states :])
-    given = [pair for pair in zip((y, *final), output_gradients, strict=True) if pair[1] is not None]
+    pairs = zip((y, *final), output_gradients, strict=True)
+    given = [(output, gradient) for output, gradient in pairs if gradient is not None and output.requires_grad]
     if not given:
         return [None] * len(inputs)
     outputs, cotangents = zip(*given, strict=True)

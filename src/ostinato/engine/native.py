@@ -86,7 +86,7 @@ def _run_layers(
 ) -> Sequence[Tensor]:
     network, sizes, hx = request.network, request.batch_sizes, states if len(states) > 1 else states[0]
     # cuDNN differentiates only in training mode, which differs from evaluation in nothing but dropout.
-    trains = dropout > 0 or needs_gradients((x, *states, *weights))
+    trains = dropout > 0 or (not x.is_cpu and needs_gradients((x, *states, *weights)))
     options = (weights, network.bias, layers, dropout, trains, network.bidirectional)
     arguments = (x, hx, *options, request.batch_major) if sizes is None else (x, sizes, hx, *options)
     # cuDNN warns that the weights are not flattened, which ours never are.

@@ -31,7 +31,7 @@ class CellModule(nn.RNNCellBase):
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         if isinstance(input, Proxy):
-            return as_fx_leaf(self, input, hx)
+            return as_fx_leaf(self, CellModule.forward, input, hx)
         if (is_compiling() or is_symbolic(input)) and can_trace(input):
             weights = [self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh]
             states = run_traced_step(

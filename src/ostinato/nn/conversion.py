@@ -147,7 +147,10 @@ def _with_our_forward(subclass: type) -> type:
         return _blank, (subclass,), module.__getstate__()  # pickle cannot find a generated class by its name
 
     ours = next(ours for base, ours in OURS.items() if issubclass(subclass, base))
-    generated = type(subclass.__name__, (subclass, ours), {"__reduce_ex__": reduce, "__module__": __name__})
+    try:
+        generated = type(subclass.__name__, (subclass, ours), {"__reduce_ex__": reduce, "__module__": __name__})
+    except TypeError as error:
+        raise _CannotConvertError(f"no class can be derived from it: {error}") from error
     _originals[generated] = subclass
     return generated
 

@@ -14,8 +14,9 @@ from torch.nn.utils.rnn import PackedSequence
 from ostinato import checks
 from ostinato.checks import ArgumentError, Lengths
 from ostinato.engine.run import Request
+from ostinato.errors import UnsupportedError
 from ostinato.frames import runs_eagerly, untraced
-from ostinato.internals import is_symbolic, is_transformed
+from ostinato.internals import is_jit_tracing, is_symbolic, is_transformed
 from ostinato.network import Network, clip_bounds, network_for
 from ostinato.nn.familiar import run_if_familiar
 from ostinato.nn.options import by_step, with_dropout_states, with_full_matrices, without_dropout_states
@@ -168,7 +169,8 @@ class SequenceModule(nn.RNNBase):
         return_all_states: each state comes back for every step, as [steps, layers * directions, batch, width].
         """
         if isinstance(input, Proxy):
-            return as_fx_leaf(self, input, hx, lengths=lengths, resets=resets, return_all_states=return_all_states)
+            options = {"lengths": lengths, "resets": resets, "return_all_states": return_all_states}
+            return as_fx_leaf(self, SequenceModule.forward, input, hx, **options)
         if (is_compiling() or is_symbolic(input)) and can_trace(input):
             return self._run_traced(input, hx, lengths, resets, bool(return_all_states))
         return self._run_eagerly(input, hx, lengths, resets, return_all_states)
@@ -273,6 +275,8 @@ def _history_by_step(history: Tensor, request: Request) -> Tensor:
 
 
 def _packed_sequences(input: PackedSequence) -> Sequences:
+    if is_jit_tracing():  # it would keep these sizes as constants
+        raise UnsupportedError("TorchScript cannot record ostinato's packed input: call ostinato.restore(model)")
     sizes = input.batch_sizes.tolist()
     if not sizes or sizes[-1] <= 0 or sizes != sorted(sizes, reverse=True) or sum(sizes) != len(input.data):
         raise ArgumentError("input.batch_sizes must be positive, never rise, and sum to the rows of input.data")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.fx.proxy import TraceError
 
 from ostinato.choice import current_choice
 from ostinato.engine.native import run_native
@@ -29,10 +30,18 @@ def current_weights(module: nn.Module, names: Any) -> list[Any]:
     return [parameters[name] if name in parameters else getattr(module, name) for name in names]
 
 
-def as_fx_leaf(module: nn.Module, input: Proxy, *arguments: Any, **options: Any) -> Proxy:
+def as_fx_leaf(module: nn.Module, forward: Any, input: Proxy, hx: Any, **options: Any) -> Proxy:
     """One node for the whole module. `torch.fx` does that by itself only for classes defined in `torch.nn`."""
     tracer: Any = input.tracer
-    return tracer.create_proxy("call_module", tracer.path_of_module(module), (input, *arguments), options)
+    name = tracer.path_of_module(module)
+    if type(module).forward is not forward or module._forward_pre_hooks or module._forward_hooks:
+        # Whatever led here has been traced already, and the node would run it again.
+        raise TraceError(
+            f"torch.fx cannot trace {name or 'the model'}, which has hooks or a forward of its own: "
+            "call ostinato.restore before tracing, and ostinato.accelerate on the result"
+        )
+    given = {option: value for option, value in options.items() if value is not None and value is not False}
+    return tracer.create_proxy("call_module", name, (input, hx), given)
 
 
 def route_for(x: Tensor, native_obstacle: str, transformed: bool) -> Route:

@@ -118,7 +118,7 @@ class _BoundedLengths(_WithoutDerivative):
 
     @staticmethod
     def forward(lengths: Tensor, steps: int, where: torch.device) -> Tensor:
-        return checks.bounded_lengths(lengths, steps, where).clone()
+        return checks.bounded_lengths(lengths, steps, where)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Tensor, int]:
