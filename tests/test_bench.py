@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import subprocess
 import sys
 import time
@@ -110,7 +111,7 @@ def test_failing_rows_are_reported_and_the_others_still_run(monkeypatch, tmp_pat
     assert [row.passed for row in Results.load(tmp_path / "run.json").rows] == [False, False, True]
 
 
-def test_saved_results_give_means_table_and_chart(tmp_path):
+def gpu_results():
     def row(name, steps, gain):
         ours = {"replayed_ms": 1.0, "eager_ms": 2.0, "peak_mb": 10.0}
         race = Race("a | plan", ours, {metric: value * gain for metric, value in ours.items()}, Floor(0.25, "steps"))
@@ -118,7 +119,24 @@ def test_saved_results_give_means_table_and_chart(tmp_path):
         return Row(Workload(name, steps=steps), dict.fromkeys(PHASES, errors), dict.fromkeys(PHASES, race))
 
     setup = Setup("a GPU", "torch", "cuDNN", "auto", False, 0, 0.1, Ceilings(800, 4))
-    results = Results(setup, [row("first", 9, 2), row("single", 1, 0.5), row("second", 9, 8)])
+    return Results(setup, [row("first", 9, 2), row("single", 1, 0.5), row("second", 9, 8)])
+
+
+@pytest.fixture
+def saved(tmp_path):
+    gpu_results().save(tmp_path / "run.json")
+    return tmp_path / "run.json"
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit, match="2"):
+        bench(*arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+def test_saved_results_give_means_table_and_chart(tmp_path):
+    results = gpu_results()
     saved, table, chart = tmp_path / "run.json", tmp_path / "run.md", tmp_path / "run.svg"
     results.save(saved)
     assert Results.load(saved) == results
@@ -140,6 +158,7 @@ def test_saved_results_give_means_table_and_chart(tmp_path):
         ("--no-such-flag", "--no-such-flag"),
         ("--hidden 0", "--hidden"),
         ("--seconds nan", "--seconds"),
+        ("--seconds abc", "'abc' is not a positive number"),
         ("--seed -1", "--seed"),
         ("--algorithm native", "--algorithm"),
         ("--cell gru --proj 4", "proj"),
@@ -152,10 +171,68 @@ def test_saved_results_give_means_table_and_chart(tmp_path):
     ],
 )
 def test_a_mistake_exits_2_with_one_line(arguments, cause, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        bench(*arguments.split())
-    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in refusal(capsys, *arguments.split())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_saved_results_may_have_a_byte_order_mark(saved, encoding):
+    saved.write_text(saved.read_text(), encoding)
+    assert Results.load(saved) == gpu_results()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b"{", b"\x89PNG", "decode"),
+        (b'"seconds": 0.1', b'"seconds": "n/a"', "setup.seconds must be of type float, got 'n/a'"),
+        (b'"name": "first"', b'"name": null', "rows[0].workload.name"),
+        (b'"steps": 9,', b"", "steps is missing"),
+        (b'"eager_ms": 2.0', b'"eager_ms": 0', "eager_ms 0"),
+        (b'"ms": 0.25', b'"ms": NaN', "floor nan"),
+        (b'"peak_mb"', b'"peak"', "peak_mb"),
+        (b'"training"', b'"other"', "rows[0].errors"),
+    ],
+)
+def test_damaged_results_are_refused_in_a_short_line(saved, old, new, cause, capsys):
+    saved.write_bytes(saved.read_bytes().replace(old, new, 1))
+    line = refusal(capsys, "--from", saved)
     assert cause in line
+    assert len(line) < 200 + len(str(saved))
+
+
+def test_no_output_replaces_another_file_of_the_run(saved, capsys):
+    link, fresh = saved.with_name("link.md"), saved.with_name("fresh")
+    link.hardlink_to(saved)
+    assert "same file" in refusal(capsys, "--from", saved, "--markdown", link)
+    assert "same file" in refusal(capsys, "--json", fresh, "--markdown", os.path.relpath(fresh))
+    assert Results.load(saved) == gpu_results()
+
+
+@pytest.mark.parametrize("flag", ["--json", "--markdown", "--plot"])
+def test_a_failed_write_is_one_line(flag, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(command, "race", lambda *arguments: gpu_results().rows[0])
+    (tmp_path / "out.svg").symlink_to(tmp_path / "absent" / "out.svg")
+    assert f"{flag} cannot write" in refusal(capsys, *SMALL_FLAGS, flag, tmp_path / "out.svg")
+
+
+def test_a_chart_of_nothing_is_explained(saved, capsys):
+    Results(gpu_results().setup, [Row(SMALL, exception="fault")]).save(saved)
+    assert bench("--from", saved, "--plot", saved.with_suffix(".svg")) == 1
+    assert "no row passed" in capsys.readouterr().err
+
+
+def test_text_stays_text(saved, capsys):
+    results, name = gpu_results(), "$\\x$ \x1b[31m\n*a*"
+    results.setup = replace(results.setup, device=name, baseline=name)
+    first = replace(results.rows[0], workload=Workload(name))
+    results.rows = [first, Row(Workload(name), exception="<class 'X'> in __init__ of my_cell\x1b")]
+    results.save(saved)
+    table, chart = saved.with_suffix(".md"), saved.with_suffix(".svg")
+    assert bench("--from", saved, "--markdown", table, "--plot", chart) == 1
+    assert "\x1b" not in capsys.readouterr().out + table.read_text() + chart.read_text()
+    assert r"| \$\\x\$ ?\[31m \*a\* |" in table.read_text()
+    assert r"\<class 'X'> in \_\_init\_\_ of my_cell" in table.read_text()
+    assert r">$\x$ ?[31m *a*<" in chart.read_text()
 
 
 def test_module_entry_point_lists_a_regime(pytestconfig):

@@ -2,8 +2,12 @@
 
 import argparse
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
+
+from ostinato.cli.text import printable
 
 
 class UsageError(Exception):
@@ -12,7 +16,7 @@ class UsageError(Exception):
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n")
+        self.exit(2, f"{self.prog}: error: {printable(message)}\n")
 
 
 def positive_int(text: str) -> int:
@@ -22,9 +26,10 @@ def positive_int(text: str) -> int:
 
 
 def positive_float(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
-    return float(text)
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
 
 
 def output_path(text: str) -> Path:
@@ -33,3 +38,12 @@ def output_path(text: str) -> Path:
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} is not a file in an existing folder")
     return path
+
+
+@contextmanager
+def writing(flag: str, path: Path) -> Iterator[None]:
+    """Reports a file that cannot be written against the flag that asked for it."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{flag} cannot write {path}: {error.strerror or error}") from error

@@ -1,9 +1,7 @@
-"""`ostinato bench`: race `torch.nn` on the same weights and inputs. Its parts also serve scripts:
+"""`ostinato bench`: race `torch.nn` on the same weights and inputs. Its parts also serve scripts.
 
->>> workload = load_workloads()["encodec"]
->>> ours, baseline = build_contenders(workload, draw_inputs(workload, "cuda"))
->>> with precision(workload):
-...     speedup = time_replayed(baseline.train) / time_replayed(ours.train)
+A script picks a `Workload`, passes it and `draw_inputs` to `build_contenders`, and times each contender's `infer` or
+`train` under `precision`.
 """
 
 from ostinato.cli.bench.check import check_accuracy

@@ -1,8 +1,10 @@
 """The flags of `ostinato bench`, and its course from workloads to reports."""
 
 import argparse
+import sys
 from dataclasses import fields
 from importlib.util import find_spec
+from itertools import combinations
 from pathlib import Path
 
 import torch
@@ -13,7 +15,7 @@ from ostinato.cli.bench.race import race, survey
 from ostinato.cli.bench.results import Results
 from ostinato.cli.bench.timing import DEFAULT_SECONDS
 from ostinato.cli.bench.workloads import DTYPES, EXTRAS, Workload, draw_sweep, load_workloads
-from ostinato.cli.usage import UsageError, output_path, positive_float, positive_int
+from ostinato.cli.usage import UsageError, output_path, positive_float, positive_int, writing
 from ostinato.reference import GATES
 
 CHART_FORMATS = (".png", ".svg", ".pdf")
@@ -57,7 +59,8 @@ def run(options: argparse.Namespace) -> int:
     if options.plot and options.plot.suffix not in CHART_FORMATS:
         raise UsageError(f"--plot needs a name ending in one of {', '.join(CHART_FORMATS)}")
     if options.plot and not find_spec("matplotlib"):
-        raise UsageError("--plot needs matplotlib: pip install 'ostinato[plot]'")
+        raise UsageError("--plot needs matplotlib: pip install matplotlib")
+    _require_distinct_files(options)
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if options.list:
@@ -68,12 +71,23 @@ def run(options: argparse.Namespace) -> int:
     results = _recall(options, console) if options.saved else _measure(options, device, console)
     report.print_summary(console, results)
     if options.markdown:
-        options.markdown.write_text(report.markdown(results), encoding="utf-8")
+        with writing("--markdown", options.markdown):
+            options.markdown.write_text(report.markdown(results), encoding="utf-8")
     if options.plot and results.groups():
         from ostinato.cli.bench.plot import draw  # matplotlib is an extra
 
-        draw(results, options.plot)
+        with writing("--plot", options.plot):
+            draw(results, options.plot)
+    elif options.plot:
+        print(f"--plot did not write {options.plot}: no row passed", file=sys.stderr)
     return 0 if all(row.passed for row in results.rows) else 1
+
+
+def _require_distinct_files(options: argparse.Namespace) -> None:
+    files = {"--from": options.saved, "--json": options.json, "--markdown": options.markdown, "--plot": options.plot}
+    for (flag, path), (other_flag, other) in combinations([item for item in files.items() if item[1]], 2):
+        if path.samefile(other) if path.exists() and other.exists() else path.resolve() == other.resolve():
+            raise UsageError(f"{flag} and {other_flag} name the same file, {other}")
 
 
 def _measure(options: argparse.Namespace, device: torch.device, console: Console) -> Results:
@@ -84,7 +98,8 @@ def _measure(options: argparse.Namespace, device: torch.device, console: Console
         results.rows.append(race(workload, device, results.setup))
         report.print_row(console, results.rows[-1])
         if options.json:
-            results.save(options.json)
+            with writing("--json", options.json):
+                results.save(options.json)
     return results
 
 
@@ -93,8 +108,8 @@ def _recall(options: argparse.Namespace, console: Console) -> Results:
         raise UsageError("--from reports a finished run, so it takes no names, --sweep, --json or shape flags")
     try:
         results = Results.load(options.saved)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"--from cannot read {options.saved} as saved results: {error!r}") from error
+    except (OSError, ValueError, OverflowError, RecursionError) as error:
+        raise UsageError(f"--from cannot read {options.saved} as saved results: {error}") from error
     report.print_header(console, results.setup)
     for row in results.rows:
         report.print_row(console, row)

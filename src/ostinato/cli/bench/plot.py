@@ -8,9 +8,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from ostinato.cli.bench.results import PHASES, Results, mean_gains
+from ostinato.cli.text import printable
 
 SERIES = {"replayed_ms": ("replayed from a CUDA graph", "#1f5fa8"), "eager_ms": ("called eagerly", "#f0a848")}
-STYLE = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "ostinato"}
+STYLE = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "ostinato", "text.parse_math": False}
 LINE_HEIGHT = 0.8  # of the distance between two workloads, shared by their bars
 GAP = 0.5  # between regimes
 MEAN = "geometric mean"
@@ -27,13 +28,14 @@ def draw(results: Results, path: Path) -> None:
         figure = Figure(figsize=(10, 1.9 + 0.3 * depth), layout="constrained")
         panels = figure.subplots(1, len(PHASES), sharex=True, sharey=True)
         for panel, phase in zip(panels, PHASES, strict=True):
-            _draw_panel(panel, phase, lines, setup.baseline)
+            _draw_panel(panel, phase, lines, printable(setup.baseline))
         panels[0].set_yticks([height for _, height, _ in lines], [label for label, _, _ in lines])
         panels[0].set_ylim(depth + LINE_HEIGHT, -LINE_HEIGHT)
         for label in panels[0].get_yticklabels():
             label.set_fontweight("bold" if label.get_text().startswith(MEAN) else "normal")
         kernels = "Ostinato's plain-Triton kernels" if setup.portable else "Ostinato"
-        figure.suptitle(f"{kernels} against {setup.baseline} on {setup.device}", fontsize=13, fontweight="bold")
+        title = printable(f"{kernels} against {setup.baseline} on {setup.device}")
+        figure.suptitle(title, fontsize=13, fontweight="bold")
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
         figure.savefig(path, dpi=150)
 
@@ -43,7 +45,7 @@ def _lines(results: Results) -> list[Line]:
     lines: list[Line] = []
     height = 0.0
     for name, rows in results.groups().items():
-        entries = [(row.workload.name, row.workload.regime, [row]) for row in rows]
+        entries = [(printable(row.workload.name), row.workload.regime, [row]) for row in rows]
         if len(rows) > 1:
             entries.insert(0, (f"{MEAN}\n{len(rows)} {name} rows", MEAN, rows))
         for index, (label, regime, members) in enumerate(entries):

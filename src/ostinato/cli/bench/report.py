@@ -9,6 +9,7 @@ from rich.text import Text
 
 from ostinato.cli.bench.results import METRICS, PHASES, Race, Results, Row, Setup, mean_gains
 from ostinato.cli.bench.workloads import EXTRAS
+from ostinato.cli.text import markdown_literal, printable
 
 # Pass; ours, baseline and gain when replayed, and when eager; the two peaks; time over floor. 80 columns in all.
 WIDTHS = (11, 7, 8, 6, 7, 8, 6, 6, 6, 6)
@@ -16,7 +17,7 @@ WIDTHS = (11, 7, 8, 6, 7, 8, 6, 6, 6, 6)
 
 def print_header(console: Console, setup: Setup) -> None:
     for line in _describe(setup):
-        console.print(line)
+        console.print(printable(line))
     console.print()
     titles = ["", "replay", "ms", "", "eager", "ms", "", "peak", "MB", "over"]
     sides = ["", *["ours", setup.baseline, "gain"] * 2, "ours", "theirs", "floor"]
@@ -24,38 +25,39 @@ def print_header(console: Console, setup: Setup) -> None:
 
 
 def print_row(console: Console, row: Row) -> None:
-    heading = Text.assemble((row.workload.name, "bold cyan"), f"  {row.workload}")
+    heading = Text.assemble((printable(row.workload.name), "bold cyan"), printable(f"  {row.workload}"))
     console.print(heading)
     if row.errors:
         verdict = ("INACCURATE", "bold red") if row.inaccurate else ("accurate", "green")
         ours, baseline = _worst_errors(row, PHASES)
         console.print(Text.assemble("  ", verdict, f": worst error {ours}, theirs {baseline}"))
     for problem in _problems(row):
-        console.print(f"  {problem}", style="red")
+        console.print(f"  {printable(problem)}", style="red")
     if row.races:
         console.print(_grid([f"  {phase}", *_figures(race)] for phase, race in row.races.items()))
     for plan in dict.fromkeys(race.plan for race in row.races.values()):
-        console.print(f"  {plan}", style="dim")
+        console.print(f"  {printable(plan)}", style="dim")
 
 
 def print_summary(console: Console, results: Results) -> None:
     for name, rows in results.groups().items():
         titles, *lines = _means(rows)
-        table = Table(*titles, title=_means_title(name, rows, results.setup), title_justify="left", min_width=72)
+        title = printable(_means_title(name, rows, results.setup))
+        table = Table(*titles, title=title, title_justify="left", min_width=72)
         for line in lines:
-            table.add_row(*line)
+            table.add_row(*map(printable, line))
         console.print()
         console.print(table)
-    if failed := [row.workload.name for row in results.rows if not row.passed]:
+    if failed := [printable(row.workload.name) for row in results.rows if not row.passed]:
         console.print(f"\nFAILED, and left out of the means: {', '.join(failed)}", style="bold red")
 
 
 def markdown(results: Results) -> str:
     """The whole run, with its method and hardware, as sections for a page of documentation."""
     setup, them = results.setup, results.setup.baseline
-    blocks = [" ".join(_describe(setup))]
+    blocks = [markdown_literal(" ".join(_describe(setup)))]
     for name, rows in results.groups().items():
-        blocks += [f"### {_means_title(name, rows, setup)}", _markdown_table(_means(rows))]
+        blocks += [f"### {markdown_literal(_means_title(name, rows, setup))}", _markdown_table(_means(rows))]
     for phase in PHASES:
         titles = ["Workload", "Replayed ms", them, "Gain", "Eager ms", them, "Gain", "Peak MB", them]
         lines = [[*titles, "Over floor", "Floor ms", "Error", them, "Plan"]]
@@ -132,11 +134,11 @@ def _grid(lines: Iterable[Sequence[str]]) -> Table:
     columns = [Column(width=width + 1, justify="right", overflow="fold") for width in others]
     grid = Table.grid(Column(width=first), *columns)
     for line in lines:
-        grid.add_row(*line)
+        grid.add_row(*map(printable, line))
     return grid
 
 
 def _markdown_table(lines: list[list[str]]) -> str:
     titles, *body = lines
     rows = [titles, ["---"] * len(titles), *body]
-    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)
+    return "\n".join("| " + " | ".join(map(markdown_literal, row)) + " |" for row in rows)
