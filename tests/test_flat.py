@@ -3,10 +3,12 @@
 import copy
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 
 import ostinato
+from ostinato import phases
 from support.cases import CELLS, Case, assert_identical, build_module
 
 MIOPEN_GATES = {"lstm": "ifog", "gru": "zrn", "tanh": "h", "relu": "h"}
@@ -86,6 +88,16 @@ def test_a_parametrised_weight_can_be_read_but_not_loaded():
     torch.testing.assert_close(ostinato.to_flat(module, "cudnn"), want)
     with pytest.raises(ValueError, match="weight_hh_l0 is computed from other parameters"):
         ostinato.load_flat(module, want, "cudnn")
+
+
+def test_a_module_may_have_numpy_sizes():
+    assert len(ostinato.to_flat(torch.nn.LSTM(3, 4, np.int64(2)), "cudnn")) == 304
+
+
+@pytest.mark.parametrize("call", [phases.flatten_weights, phases.unflatten_weights])
+def test_a_module_is_no_description(call):
+    with pytest.raises(TypeError, match="must be a Description, got GRU"):
+        call(ostinato.GRU(2, 3), {}, "cudnn")
 
 
 def test_other_modules_are_refused():

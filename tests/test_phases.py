@@ -11,6 +11,7 @@ import ostinato
 from ostinato import phases, reference
 from ostinato.accuracy import relative_error
 from ostinato.choice import Choice
+from ostinato.interop import sizing
 from ostinato.phases import Description
 from support.cases import LOOP, Case, Trial, assert_identical
 from support.phases import through_phases
@@ -156,6 +157,32 @@ def test_bytes_needed_of_a_terabyte_allocate_nothing():
 def test_bytes_needed_refuse_the_packed_lengths_that_forward_does(steps, lengths, message):
     with pytest.raises(ValueError, match=message):
         phases.bytes_needed(GRU, steps, 2, layout="packed", lengths=lengths)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_bytes_needed_of_a_deep_loop_follow_from_a_shallow_one(training, monkeypatch):
+    def needed(layers):
+        return phases.bytes_needed(Description("tanh", 3, 4, layers, dropout=0.5), 2, 2, training=training)
+
+    assert needed(10**9).peak > 10**9
+    extended = needed(7)
+    monkeypatch.setattr(sizing, "LOOP_LAYERS", 7)
+    assert extended == needed(7)
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_bytes_needed_allocate_nothing_for_each_step():
+    options = {"layout": "packed", "lengths": [10**7, 1]}
+    assert real_peak(lambda: phases.bytes_needed(Description("tanh", 1, 1), 10**7, 2, **options)) < 10**4
+
+
+def test_numpy_integers_serve_as_integers():
+    description = replace(LSTM, input_size=np.int8(3), num_layers=np.int64(2), proj_size=np.int32(0))
+    assert repr(description) == repr(LSTM)
+    assert phases.bytes_needed(GRU, np.int8(2), np.int8(100)) == phases.bytes_needed(GRU, 2, 100)
+    weights, x = weights_of(LSTM), torch.randn(2, 2, 3)
+    seeds = 2**64 - 1, np.uint64(2**64 - 1)
+    assert torch.equal(*(phases.forward(LSTM, weights, x, training=True, seed=seed).y for seed in seeds))
 
 
 def test_bytes_needed_refuse_a_module():

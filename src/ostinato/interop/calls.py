@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -107,7 +107,7 @@ def forward_for(
         raise TypeError(f"padding_value must be a number, got {type(padding_value).__name__}")
     if torch.finfo(x.dtype).max < abs(padding_value) < torch.inf:
         raise ArgumentError(f"padding_value {padding_value} is out of the range of {x.dtype}")
-    if seed is not None and not (isinstance(seed, int) and -(2**63) <= seed < 2**64):
+    if seed is not None and not (isinstance(seed, Integral) and -(2**63) <= int(seed) < 2**64):
         raise ArgumentError(f"seed must be an integer of at most 64 bits, got {seed!r}")
     with running_on(like):
         sequences = sequences_of(x, layout, lengths)
@@ -191,7 +191,7 @@ def _h_and_c(states: OptionalStates) -> tuple[Tensor, Tensor | None]:
 def _seed_tensor(seed: int | None, where: torch.device) -> Tensor:
     if seed is None:
         return Dropout.draw_seed(where)
-    return torch.full((1,), (seed + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=where)
+    return torch.full((1,), (int(seed) + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=where)
 
 
 def _padded(data: Tensor | None, call: Call, value: float) -> Tensor:

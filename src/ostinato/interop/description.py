@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import cached_property
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -15,9 +15,10 @@ CellName = Literal["lstm", "gru", "tanh", "relu"]
 MODES = {cell.name: mode for mode, cell in CELLS.items()}
 
 
-def require_count(name: str, value: Any, least: int = 1) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+def checked_count(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ArgumentError(f"{name} must be an integer of at least {least}, got {value!r}")
+    return int(value)
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,8 @@ class Description:
     def __post_init__(self) -> None:
         if self.cell not in MODES:
             raise ArgumentError(f"cell must be one of {', '.join(map(repr, MODES))}, got {self.cell!r}")
-        for name in ("input_size", "hidden_size", "num_layers"):
-            require_count(name, getattr(self, name))
-        require_count("proj_size", self.proj_size, 0)
+        for name, least in {"input_size": 1, "hidden_size": 1, "num_layers": 1, "proj_size": 0}.items():
+            object.__setattr__(self, name, checked_count(name, getattr(self, name), least))
         if self.proj_size and (self.cell != "lstm" or self.proj_size >= self.hidden_size):
             raise ArgumentError(f"proj_size={self.proj_size} needs an LSTM with a larger hidden_size")
         for name in ("bidirectional", "skip_input", "clamp_nan"):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ostinato.checks import ArgumentError, require_tensor
-from ostinato.interop.description import Description, listed_weights
+from ostinato.interop.description import Description, listed_weights, require_description
 from ostinato.network import BIAS_KINDS, WeightKey
 
 WeightLayout = Literal["cudnn", "miopen"]
@@ -56,6 +56,7 @@ def _miopen_order(key: WeightKey) -> tuple[int, ...]:
 @torch.no_grad()
 def flatten_weights(description: Description, weights: Mapping[str, Tensor], layout: WeightLayout) -> Tensor:
     """Weights or their gradients, given by `state_dict` name, as one new 1-D tensor."""
+    require_description(description)
     first, *_ = listed_weights("weights", weights, description.network)
     parts = []
     for piece in pieces_of(description, layout):
@@ -69,6 +70,7 @@ def flatten_weights(description: Description, weights: Mapping[str, Tensor], lay
 @torch.no_grad()
 def unflatten_weights(description: Description, flat: Tensor, layout: WeightLayout) -> dict[str, Tensor]:
     """Copies of a buffer's weights, by `state_dict` name."""
+    require_description(description)
     pieces = pieces_of(description, layout)
     sizes = [math.prod(piece.shape) for piece in pieces]
     require_tensor("flat", flat)

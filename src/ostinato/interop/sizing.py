@@ -1,5 +1,8 @@
 """The bytes that the three phases allocate, found by running them on the meta device."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,9 +14,10 @@ from ostinato.engine.run import running_on
 from ostinato.internals import DISPATCH_MODE_LOCK
 from ostinato.interop import calls
 from ostinato.interop.batches import DataLayout, dimensions_of, sequences_of
-from ostinato.interop.description import Description, require_count, require_description
+from ostinato.interop.description import Description, checked_count, require_description
 
 LOOP_STEPS = 8  # rehearsing a step of the loop takes milliseconds
+LOOP_LAYERS = 3  # a first, a middle and a last
 
 
 class Bytes(NamedTuple):
@@ -25,6 +29,19 @@ class Bytes(NamedTuple):
     workspace: int  # what outlives backward_data, apart from dx, dhx and dcx
     backward_weights: int
     peak: int  # over the phases in turn, with every result kept
+
+
+class _Usage(NamedTuple):
+    """One phase's bytes."""
+
+    peak: int = 0
+    live: int = 0  # when it returns
+    results: int = 0
+
+    def deepened(self, shallower: "_Usage", added_layers: int) -> "_Usage":
+        """With more middle layers, each of which keeps what this network keeps beyond one with a layer less."""
+        kept, results = self.live - shallower.live, self.results - shallower.results
+        return _Usage(*(own + added_layers * each for own, each in zip(self, (kept, kept, results), strict=True)))
 
 
 def bytes_needed(
@@ -40,11 +57,11 @@ def bytes_needed(
 ) -> Bytes:
     """What the phases would allocate under the algorithm of the moment, given contiguous tensors and every state.
 
-    It allocates none of that, but compiles the kernels. For the loop the figures are a close upper bound.
+    It allocates none of that, but compiles the kernels. For the loop the figures are estimates, which are high for
+    packed data and for wide states. No figure counts the scratch space of PyTorch's operations.
     """
     require_description(description)
-    require_count("steps", steps)
-    require_count("batch", batch)
+    steps, batch = checked_count("steps", steps), checked_count("batch", batch)
     like = torch.empty(0, dtype=dtype, device=device)
     rows: tuple[int, ...] = (batch, steps) if layout == "batch_major" else (steps, batch)
     given = lengths
@@ -53,17 +70,43 @@ def bytes_needed(
         lengths = checked_lengths(lengths, steps, (batch,), torch.empty(0, device="cpu"))
     if dimensions_of(layout) == 2:
         lengths = torch.full((batch,), steps, device="cpu") if lengths is None else lengths
-        rows = (int(lengths.sum()),)
-        if given is not None:  # refuse what forward would, since the loop's stand-in below is not packed
-            sequences_of(torch.empty(*rows, description.input_size, device="meta"), layout, given)
-    if calls.route_for(like).kind == "loop" and steps > LOOP_STEPS:
+        rows, steps = (int(lengths.sum()),), int(lengths.max())
+        if given is not None:
+            _require_packable(lengths, given.device if isinstance(given, Tensor) else lengths.device)
+    is_loop = calls.route_for(like).kind == "loop"
+    if is_loop and steps > LOOP_STEPS:
         # The loop's memory goes with steps * batch, so a shorter and wider batch stands in.
         batch = -(-steps * batch // LOOP_STEPS)
         rows, layout = (LOOP_STEPS, batch), "time_major"
-        lengths = None if lengths is None else torch.full((batch,), LOOP_STEPS, device="cpu")
+        lengths = None if lengths is None else torch.empty(batch, dtype=torch.int64, device="meta")
+    rehearse = partial(_rehearse, like=like, rows=rows, batch=batch, layout=layout, lengths=lengths, training=training)
+    if is_loop and description.num_layers >= 2 * LOOP_LAYERS:
+        deep, shallow = (rehearse(replace(description, num_layers=count)) for count in (LOOP_LAYERS, LOOP_LAYERS - 1))
+        added_layers = description.num_layers - LOOP_LAYERS
+        forward, data, last = (own.deepened(other, added_layers) for own, other in zip(deep, shallow, strict=True))
+    else:
+        forward, data, last = rehearse(description)
+    peak = max(forward.peak, forward.live + data.peak, forward.live + data.live + last.peak)
+    return Bytes(forward.peak, forward.live - forward.results, data.peak, data.live - data.results, last.peak, peak)
 
+
+def _require_packable(lengths: Tensor, where: torch.device) -> None:
+    """Refuse what forward would. Ranks keep the order and the zeros of lengths, which may be vast."""
+    ranks = lengths.unique(return_inverse=True)[1] + lengths.all()
+    sequences_of(torch.empty(int(ranks.sum()), 1, device="meta"), "packed", ranks.to(where))
+
+
+def _rehearse(
+    description: Description,
+    like: Tensor,
+    rows: tuple[int, ...],
+    batch: int,
+    layout: DataLayout,
+    lengths: Lengths,
+    training: bool,
+) -> tuple[_Usage, _Usage, _Usage]:
     def blank(*shape: int) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="meta")
+        return torch.empty(shape, dtype=like.dtype, device="meta")
 
     weights = {name: blank(*shape) for name, shape in description.weight_shapes.items()}
     x, dy = blank(*rows, description.input_size), blank(*rows, description.network.output_size)
@@ -72,14 +115,14 @@ def bytes_needed(
         with Allocations() as forward:
             outputs = calls.forward_for(like, description, weights, x, h, c, layout, lengths, 1.0, training, 0)
         if not training:
-            return Bytes(forward.peak, 0, 0, 0, 0, forward.peak)
+            return _Usage(forward.peak, forward.live, forward.live), _Usage(), _Usage()
         with Allocations() as data:
             gradients = calls.backward_data(outputs.reserve, dy, h, c)
         with Allocations() as last:
-            calls.backward_weights(gradients.workspace)
-    peak = max(forward.peak, forward.live + data.peak, forward.live + data.live + last.peak)
-    return Bytes(forward.peak, forward.live - _size(outputs), data.peak, data.live - _size(gradients), last.peak, peak)
+            dw = calls.backward_weights(gradients.workspace)
+    return _usage(forward, vars(outputs)), _usage(data, vars(gradients)), _usage(last, dw)
 
 
-def _size(results: object) -> int:
-    return sum(result.nbytes for result in vars(results).values() if isinstance(result, Tensor))
+def _usage(allocations: Allocations, results: Mapping[str, object]) -> _Usage:
+    size = sum(result.nbytes for result in results.values() if isinstance(result, Tensor))
+    return _Usage(allocations.peak, allocations.live, size)
