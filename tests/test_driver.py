@@ -1,8 +1,11 @@
 """`ostinato rnn`, `rnn_seq` and `replay`."""
 
 import argparse
+import json
 import math
+import os
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +17,11 @@ from hypothesis import strategies as st
 import ostinato
 from ostinato import phases
 from ostinato.cli import main
-from ostinato.cli.driver import memory
+from ostinato.cli.driver import execution, memory
 from ostinato.cli.driver.data import Data
-from ostinato.cli.driver.flags import COMMANDS, add_flags, job_of
-from ostinato.cli.driver.verification import LABELS, rms_range
+from ostinato.cli.driver.flags import COMMANDS, Job, add_flags, job_of
+from ostinato.cli.driver.replay import read_entries
+from ostinato.cli.driver.verification import LABELS, compare, relative_l2, rms_range
 from support.public_commands import PUBLIC_COMMANDS
 
 VERIFIES = "Verifies on CPU and GPU"
@@ -139,6 +143,55 @@ def test_a_planted_error_fails_its_comparison_alone(run, monkeypatch, name, comm
     assert f"\n{LABELS[name][1]} FAILED: " in output
 
 
+@pytest.mark.parametrize("zeroed", ["weight_hh_l0", "bias_ih_l0"])
+def test_a_gradient_of_zeros_fails_where_miopens_metric_passes_it(run, monkeypatch, zeroed):
+    honest = phases.backward_weights
+    monkeypatch.setattr(phases, "backward_weights", lambda given: (dw := honest(given)) | {zeroed: 0 * dw[zeroed]})
+    status, output, _ = run("rnn_seqfp16 -m lstm -b 1 -F 4 -w 0")
+    error, reason = output.splitlines()[-1].removeprefix("Backward RNN Weights FAILED: ").split(" ", 1)
+    assert (status, reason) == (1, f"({zeroed}: relative L2 error 1 > 0.25)")
+    assert float(error) < 5e-2
+
+
+@pytest.mark.parametrize(("dropout", "passes"), [(0.5, False), (0.9, True)])
+def test_an_output_of_zeros_is_a_gross_error_unless_dropout_amplifies_rounding(dropout, passes):
+    want = torch.eye(1000, 1).double()
+    (comparison,) = compare(parse(f"rnnfp16 -U 1 -P {dropout}"), {"dx": 0 * want.half()}, {"dx": want})
+    assert (comparison.error < 5e-2, comparison.passes) == (True, passes)
+
+
+def test_underflow_is_no_gross_error():
+    assert relative_l2(torch.zeros(9).half(), torch.full((9,), 1e-8).double()) < 1e-3
+    assert relative_l2(torch.zeros(9).bfloat16(), torch.full((9,), 1e-8).double()) == pytest.approx(1)
+
+
+def test_ragged_packed_data_costs_its_rows():
+    job = parse("rnn_seq -n 1000000 -k 2000 -K 2000,1 -H 1 -W 1 -V 0")
+    data = Data(job)
+    assert len(data.x) == len(data.output_gradients[0]) == 1001999
+    assert parse(f"rnn -n 2,1,0 -k {10**12}").lengths().tolist() == [2, 1]
+
+
+def test_a_vast_batch_is_refused_before_its_lengths_are_built(run, monkeypatch):
+    monkeypatch.setattr(memory, "host_bytes", lambda: 2**34)
+    monkeypatch.setattr(memory, "free_bytes", lambda gpu: 2**30)
+    monkeypatch.delattr(Job, "lengths")
+    assert run("rnn_seq -n 200000000 -k 2 -H 1 -W 1 -V 0 -c 1")[0] == 2
+
+
+def test_the_command_is_echoed_before_it_runs(run, monkeypatch):
+    monkeypatch.setattr(execution, "Data", lambda job: sys.exit(9))
+    assert run("rnn -H 4") == (9, "ostinato rnn -H 4\n", "")
+
+
+def test_a_closed_pipe_ends_the_run_quietly(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert main(["rnn"]) == 141
+
+
 def test_only_the_chosen_phases_are_timed_and_verified(run):
     lines = run("rnn_seq -F 4 -t 1 -w 1 -a 1")[1].splitlines()
     assert lines[0] == "ostinato rnn_seq -F 4 -t 1 -w 1 -a 1"
@@ -235,6 +288,50 @@ def test_replay(run, start, end):
     assert [(row[0].split()[0], row[1]) for row in rows] == [("rnn", "2"), ("rnn", "1"), ("rnn_seqfp16", "1")]
     assert [[bool(time) for time in row[2:5]] for row in rows] == np.eye(3, dtype=bool).tolist()
     assert all(row[6].startswith("verified") for row in rows)
+
+
+LOGGED = "rnn -n 3,2 -W 5 -H 6 -m lstm -k 3 -F 1 -t 1 -w 1"
+RECORD = f"MIOpen(HIP): Command [LogCmdRNN] ./bin/MIOpenDriver {LOGGED}"
+
+
+@pytest.mark.parametrize(
+    ("line", "count"),
+    [
+        ("python train.py --model rnn --epochs 10 --lr 0.1", 0),
+        ("python train.py --model rnn --dropout 0.2 --seq_len 35", 0),
+        ("rnn --epochs 10 --lr 0.1", 0),
+        ("./char_rnn -n 3 -l 2", 0),
+        (f"\x1b[36m(Worker pid=12)\x1b[0m {RECORD}\x1b[32m [repeated 3x across cluster]\x1b[0m", 1),
+        (json.dumps({"log": f"{RECORD}\n", "stream": "stderr"}), 1),
+        (json.dumps({"message": LOGGED, "arguments": 3}), 1),
+        (f"`{RECORD}` took 3 s", 1),
+        (f"{RECORD}MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver conv -n 8", 1),
+        *((f"{start}{LOGGED}", 1) for start in ("1/10 [00:01<00:09]", "Epoch 1...", "loss=0.25", "Training")),
+        *((first + second, 2) for first in (RECORD, LOGGED) for second in (RECORD, LOGGED)),
+    ],
+)
+def test_replay_finds_commands_among_other_text(line, count):
+    found = [(entry.text, entry.lines, entry.refusal) for entry in read_entries([line], [])]
+    assert found == [(LOGGED, count, "")] * bool(count)
+
+
+@pytest.mark.parametrize("command", [RECORD, LOGGED])
+@pytest.mark.parametrize(("mistake", "named"), [("-Z 1", "-Z"), ("-H 4x", "4x"), ("-H", "-H"), ("stray -H 4", "stray")])
+def test_replay_refuses_a_mistake_among_other_text(command, mistake, named):
+    (entry,) = read_entries([f"Epoch 1...{command} {mistake} [repeated 3x]"], [])
+    assert named in entry.refusal
+
+
+def test_replay_merges_spellings_of_the_lengths():
+    lines = ["rnn -n 3 -k 3", "rnn -k 3 -n 3,3,3", "rnn_seq -n 3 -k 3 -K '3 3'", "rnn -n 3,3,2 -k 3"]
+    assert [entry.lines for entry in read_entries(lines, [])] == [3, 1]
+
+
+def test_replay_leaves_a_command_room_in_a_narrow_terminal(run, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    Path("log").write_text(LOGGED)
+    assert LOGGED[:30] in run("replay log")[1]
 
 
 def test_replay_goes_on_after_a_refusal_and_writes_nothing(run):

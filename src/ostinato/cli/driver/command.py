@@ -21,8 +21,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 def run(options: argparse.Namespace) -> int:
     job = job_of(options)
-    outcome = execute(job)
-    print(shlex.join(["ostinato", *options.arguments]))
+    outcome = execute(job, lambda: print(shlex.join(["ostinato", *options.arguments]), flush=True))
     print(f"Ran on {outcome.device}: {outcome.algorithm}")
     for phase, timing in outcome.timings.items():
         print(f"{HEADINGS[phase]} RNN time results:")

@@ -16,7 +16,7 @@ from ostinato.cli.driver.flags import Job
 from ostinato.cli.driver.memory import require_room
 from ostinato.cli.driver.timing import Result, Timing, timed
 from ostinato.cli.driver.verification import Comparison, compare, expected_results
-from ostinato.cli.usage import UsageError
+from ostinato.cli.usage import UsageError, writing
 
 PADDING_VALUE = -1.0  # MIOpenDriver's
 ORACLE_DUMPS = {"forward": ("y", "fwd_out"), "data": ("dx", "bwd_din"), "weights": ("dw", "bwd_dwei")}
@@ -34,16 +34,17 @@ class Outcome:
         return all(comparison.passes for comparison in self.comparisons)
 
 
-def execute(job: Job) -> Outcome:
+def execute(job: Job, on_accepted: Callable[[], None] = lambda: None) -> Outcome:
     """On the GPU if there is one. Raises `UsageError` if the job does not fit."""
     on_gpu = torch.cuda.is_available()
     where = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     outcome = Outcome(torch.cuda.get_device_name(where) if on_gpu else "CPU")
     with algorithm(job.algorithm), _without_tf32():
         require_room(job, where)
+        on_accepted()
         data = Data(job)
         if job.dumps:
-            _dump("in", data.packed(data.x))
+            _dump("in", data.repacked(data.x))
             _dump("wei", phases.flatten_weights(job.description, data.weights, "miopen"))
         try:
             results = _run_phases(data, where, outcome)
@@ -51,7 +52,7 @@ def execute(job: Job) -> Outcome:
             raise UsageError("the GPU's memory ran out: reduce -n, -k, -W, -H or -l") from error
     if job.verifies:
         expected = expected_results(data)
-        outcome.comparisons = compare(data, _comparable(data, results), expected)
+        outcome.comparisons = compare(job, _comparable(data, results), expected)
         for name, stem in (ORACLE_DUMPS[phase] for phase in job.phases if job.dumps):
             _dump(f"{stem}_cpu", expected[name])
     return outcome
@@ -71,7 +72,7 @@ def _run_phases(data: Data, where: torch.device, outcome: Outcome) -> dict[str, 
         return call()
 
     weights = {name: weight.to(where) for name, weight in data.weights.items()}
-    inputs = [tensor.to(where) for tensor in (data.laid_out(data.x), *data.initial)]
+    inputs = [tensor.to(where) for tensor in (data.x, *data.initial)]
     options: dict[str, Any] = {"layout": job.layout, "lengths": data.lengths, "training": job.training}
     outputs = run(
         "forward",
@@ -81,8 +82,7 @@ def _run_phases(data: Data, where: torch.device, outcome: Outcome) -> dict[str, 
     )
     results = dict(vars(outputs))
     if job.runs_backward:
-        dy, *final = data.output_gradients
-        given = [tensor.to(where) for tensor in (data.laid_out(dy), *final)]
+        given = [tensor.to(where) for tensor in data.output_gradients]
         gradients = run("data", lambda: phases.backward_data(outputs.reserve, *given))
         results |= vars(gradients)
         if "weights" in job.phases:
@@ -102,10 +102,8 @@ def _comparable(data: Data, results: dict[str, Any]) -> dict[str, Tensor]:
 
 def _dump(stem: str, values: Tensor) -> None:
     path = Path(f"dump_{stem}.bin")
-    try:
+    with writing("-o 1", path):
         values.view(torch.uint8).numpy().tofile(path)
-    except OSError as error:
-        raise UsageError(f"-o 1 cannot write {path}: {error.strerror or error}") from error
 
 
 @contextmanager

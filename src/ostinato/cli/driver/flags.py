@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -27,8 +27,7 @@ class Job:
     dtype: torch.dtype
     steps: int
     batch: int
-    listed_lengths: tuple[int, ...]  # rnn_seq's -K; the last value repeats
-    listed_batches: tuple[int, ...]  # rnn's -n, for each step; the last value repeats
+    length_runs: tuple[tuple[int, int], ...]  # a length, and how many sequences in a row have it
     layout: DataLayout
     phases: tuple[str, ...]  # those to time and verify; earlier ones run too
     training: bool
@@ -44,14 +43,15 @@ class Job:
     def runs_backward(self) -> bool:
         return self.phases != ("forward",)
 
+    @property
+    def rows(self) -> int:
+        """Of x and y."""
+        if self.layout == "packed":
+            return sum(length * count for length, count in self.length_runs)
+        return self.steps * self.batch
+
     def lengths(self) -> Tensor:
-        if not self.listed_batches:
-            return _extended(self.listed_lengths, self.batch)
-        return self.steps - _extended(self.listed_batches, self.steps).bincount().cumsum(0)[:-1]
-
-
-def _extended(values: tuple[int, ...], count: int) -> Tensor:
-    return torch.cat([torch.tensor(values), torch.full((count - len(values),), values[-1])])
+        return torch.cat([torch.full((count,), length) for length, count in self.length_runs])
 
 
 def _counts(text: str) -> tuple[int, ...]:
@@ -109,10 +109,8 @@ def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
     add("-M --seed_high", 0, "high 32 bits of the dropout seed", _seed_half)
     add("-i --iter", 1, "repetitions", positive_int)
     add("-V --verify", 1, "1 compares with float64 on the CPU", range(2))
-    add("-t --time", 0, "1 prints each phase's device time", range(2))
-    wall = (
-        "prints wall-clock time too: 1 until the device is done; 2, 3 host only, with and without waiting between calls"
-    )
+    add("-t --time", 0, "1 prints each phase's device time, as does any -w but 0", range(2))
+    wall = "adds wall-clock time: 1 until the device is done; 2, 3 host only, with and without waiting between calls"
     add("-w --wall", int(command.startswith("rnn_seq")), wall, range(4))
     add("-o --dump_output", 0, "1 writes dump_*.bin to the current folder", range(2))
 
@@ -127,11 +125,9 @@ def job_of(flags: argparse.Namespace) -> Job:
     if not 0 <= flags.dropout <= 1:
         raise UsageError(f"-P must lie between 0 and 1, got {flags.dropout}")
     if flags.command.startswith("rnn_seq"):
-        lengths, batches = _lengths(flags), tuple[int, ...]()
-        layout, batch = LAYOUTS[flags.io_layout], flags.batch_size
+        length_runs, layout = _runs_of_lengths(flags), LAYOUTS[flags.io_layout]
     else:
-        lengths, batches = (), _batches(flags)
-        layout, batch = LAYOUTS[1 + flags.use_padding], batches[0]
+        length_runs, layout = _runs_of_batches(flags), LAYOUTS[1 + flags.use_padding]
     selected = flags.forw or (7 if training else 1)
     return Job(
         Description(
@@ -146,9 +142,8 @@ def job_of(flags: argparse.Namespace) -> Job:
         ),
         dtype=COMMANDS[flags.command],
         steps=flags.seq_len,
-        batch=batch,
-        listed_lengths=lengths,
-        listed_batches=batches,
+        batch=sum(count for _, count in length_runs),
+        length_runs=tuple(length_runs),
         layout=layout,
         phases=tuple(phase for bit, phase in enumerate(PHASES) if selected >> bit & 1),
         training=training,
@@ -166,7 +161,7 @@ def _rises(values: tuple[int, ...]) -> bool:
     return any(later > earlier for earlier, later in pairwise(values))
 
 
-def _lengths(flags: argparse.Namespace) -> tuple[int, ...]:
+def _runs_of_lengths(flags: argparse.Namespace) -> list[tuple[int, int]]:
     lengths = flags.seq_len_array or (flags.seq_len,)
     if len(lengths) > flags.batch_size:
         raise UsageError(f"-K lists {len(lengths)} lengths, but -n is {flags.batch_size}")
@@ -176,13 +171,15 @@ def _lengths(flags: argparse.Namespace) -> tuple[int, ...]:
         raise UsageError("-K must never rise with -I 1 (packed); -I 2 and -I 3 take any order")
     if flags.io_layout == 1 and not lengths[0]:
         raise UsageError("-K has only empty sequences, which leaves -I 1 (packed) no data")
-    return lengths
+    *runs, (last, count) = [(length, len(list(run))) for length, run in groupby(lengths)]
+    return [*runs, (last, count + flags.batch_size - len(lengths))]
 
 
-def _batches(flags: argparse.Namespace) -> tuple[int, ...]:
+def _runs_of_batches(flags: argparse.Namespace) -> list[tuple[int, int]]:
     batches = flags.batchsize[: flags.seq_len]
     if not batches or not batches[0]:
         raise UsageError("-n must start with a positive batch")
     if _rises(batches):
         raise UsageError("-n lists the batch at each step, which must never rise")
-    return batches
+    endings = [(step, before - after) for step, (before, after) in enumerate(pairwise(batches), 1)]
+    return [(length, count) for length, count in [(flags.seq_len, batches[-1]), *reversed(endings)] if count]

@@ -2,6 +2,7 @@
 
 import os
 from decimal import Decimal
+from typing import Any
 
 import torch
 
@@ -10,6 +11,9 @@ from ostinato.cli.driver.flags import Job
 from ostinato.cli.driver.verification import part_count
 from ostinato.cli.usage import UsageError
 from ostinato.sequences import MAX_ROWS
+
+BYTES_PER_LENGTH = 24  # an int64, and the copies made while it is checked
+VAST_BATCH = 2**20  # whose lengths are too costly to build for a job that cannot fit
 
 
 def host_bytes() -> int:
@@ -28,11 +32,12 @@ def require_room(job: Job, where: torch.device) -> None:
     weights = gates * network.hidden_size * (network.directions * inputs + slots * (network.hidden_size + 2))
     states = slots * job.batch * sum(network.state_sizes)
     row = network.input_size + network.output_size * job.runs_backward
-    arguments = weights + states * (1 + job.runs_backward) + grid * row
+    arguments = weights + states * (1 + job.runs_backward) + job.rows * row
     # The oracle keeps about 2 * gates + 3 values for each unit and step, and works on one layer's gates at a time.
     tape = grid * network.hidden_size * (slots * (2 * gates + 3) + 3 * gates)
-    oracle = 8 * (tape + 3 * arguments + weights * part_count(job.batch)) if job.verifies else 0
-    host = 2 * itemsize * arguments + oracle  # as drawn, and laid out
+    padding = (grid - job.rows) * row  # which the oracle adds to packed data
+    oracle = 8 * (tape + 3 * (arguments + padding) + weights * part_count(job.batch)) if job.verifies else 0
+    host = 2 * itemsize * arguments + BYTES_PER_LENGTH * job.batch + oracle  # arguments are drawn, and then converted
 
     def require(device_bytes: int) -> None:
         on_gpu = where.type == "cuda"
@@ -48,11 +53,15 @@ def require_room(job: Job, where: torch.device) -> None:
     require(0)
     if grid > MAX_ROWS:
         raise UsageError(f"-n times -k is {grid}, and the limit is {MAX_ROWS}")
-    lengths = job.lengths()
-    rows = int(lengths.sum()) if job.layout == "packed" else grid
-    placed = itemsize * (arguments - (grid - rows) * row)
-    # A rehearsal takes time for every layer and step, so what the saved gates alone rule out is refused first.
-    require(placed + itemsize * rows * network.hidden_size * slots * gates * job.training)
-    options = {"dtype": job.dtype, "device": where, "layout": job.layout, "lengths": lengths, "training": job.training}
-    needed = phases.bytes_needed(description, job.steps, job.batch, **options)  # type: ignore[arg-type]
-    require(placed + (needed.peak if job.runs_backward else needed.forward))
+    placed = itemsize * arguments
+    # A rehearsal needs the lengths and compiles the kernels, so what the saved gates alone rule out is refused first.
+    require(placed + itemsize * job.rows * network.hidden_size * slots * gates * job.training)
+
+    def rehearse(**options: Any) -> None:
+        options |= {"dtype": job.dtype, "device": where, "training": job.training}
+        needed = phases.bytes_needed(description, job.steps, job.batch, **options)
+        require(placed + (needed.peak if job.runs_backward else needed.forward))
+
+    if job.batch > VAST_BATCH and job.rows == grid:
+        rehearse()
+    rehearse(layout=job.layout, lengths=job.lengths())

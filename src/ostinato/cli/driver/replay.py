@@ -1,7 +1,6 @@
 """`ostinato replay`: run each distinct RNN command of a MIOpen log."""
 
 import argparse
-import re
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -13,16 +12,13 @@ from rich.progress import track
 from rich.table import Column, Table
 
 from ostinato.cli.driver.execution import Outcome, execute
-from ostinato.cli.driver.flags import COMMANDS, PHASES, Job, add_flags, job_of
+from ostinato.cli.driver.flags import PHASES, Job, add_flags, job_of
+from ostinato.cli.driver.log import commands_in
+from ostinato.cli.text import printable
 from ostinato.cli.usage import UsageError, positive_int
 
-_NAME = "|".join(COMMANDS)
-# MIOpen logs a command after the driver's name or bare. Two flags with values tell a bare one from prose.
-COMMAND = re.compile(
-    rf"""MIOpenDriver(?:\.exe)?["':]?\s+((?:{_NAME})(?!\S).*)|(?<![\w./-])((?:{_NAME})(?:\s+--?[A-Za-z_]+\s+\S+){{2}}.*)"""
-)
-COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 UNWRAPPED_WIDTH = 10_000  # so that a file has one line for each command
+NARROW_WIDTH = 160  # under which three columns of text would leave a command no room
 
 
 @dataclass
@@ -78,8 +74,7 @@ def read_entries(lines: Iterable[str], overrides: list[str]) -> list[Entry]:
     entries: dict[Job | str, Entry] = {}
     by_text: dict[str, Entry] = {}
     for line in lines:
-        if match := COMMAND.search(COLOUR.sub("", line)):
-            text = " ".join((match[1] or match[2]).split())
+        for text in commands_in(line):
             if text not in by_text:
                 entry = _parsed(text, overrides)
                 by_text[text] = entries.setdefault(entry.job or text, entry)
@@ -100,19 +95,25 @@ def _parsed(text: str, overrides: list[str]) -> Entry:
 
 
 def _print_table(entries: list[Entry]) -> None:
-    devices = {entry.outcome.device for entry in entries if entry.outcome}
-    numbers = [Column(title, justify="right") for title in ("lines", *(f"{phase} ms" for phase in PHASES))]
-    texts = [Column(title, overflow="fold") for title in ("command", "algorithm", "result")]
-    title = "".join(f"Ran on {device}" for device in devices)
-    table = Table(texts[0], *numbers, *texts[1:], title=title, title_justify="left")
-    for entry in entries:
-        timings = entry.outcome.timings if entry.outcome else {}
-        times = [f"{timings[phase].device:.3f}" if phase in timings else "" for phase in PHASES]
-        cells = [entry.text, str(entry.lines), *times, entry.outcome.algorithm if entry.outcome else "", _result(entry)]
-        table.add_row(*("".join(letter if letter.isprintable() else "?" for letter in cell) for cell in cells))
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = UNWRAPPED_WIDTH
+    is_narrow = console.width < NARROW_WIDTH
+    devices = {entry.outcome.device for entry in entries if entry.outcome}
+    headings = ["lines", *(f"{phase} ms" for phase in PHASES)]
+    numbers = [Column(each.replace(" ", "\n") if is_narrow else each, justify="right") for each in headings]
+
+    def arranged(*texts: str) -> list[str]:
+        return ["\n".join(filter(None, texts))] if is_narrow else [*texts]
+
+    first, *others = (Column(each, overflow="fold") for each in arranged("command", "algorithm", "result"))
+    title = "".join(f"Ran on {device}" for device in devices)
+    table = Table(first, *numbers, *others, title=title, title_justify="left", show_lines=is_narrow)
+    for entry in entries:
+        timings, algorithm = (entry.outcome.timings, entry.outcome.algorithm) if entry.outcome else ({}, "")
+        times = [f"{timings[phase].device:.3f}" if phase in timings else "" for phase in PHASES]
+        command, *findings = arranged(printable(entry.text), algorithm, printable(_result(entry)))
+        table.add_row(command, str(entry.lines), *times, *findings)
     console.print(table)
 
 
@@ -120,6 +121,6 @@ def _result(entry: Entry) -> str:
     if entry.outcome is None:
         return f"refused: {entry.refusal}"
     comparisons = entry.outcome.comparisons
-    if failed := [f"{each.name} {each.error:.1e}" for each in comparisons if not each.passes]:
+    if failed := [f"{each.name} {each.verdict}" for each in comparisons if not each.passes]:
         return f"FAILED: {', '.join(failed)}"
     return f"verified ({max(each.error for each in comparisons):.0e})" if comparisons else "not verified"

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ostinato import reference
 from ostinato.cli.driver.data import Data
-from ostinato.phases import flatten_weights
+from ostinato.cli.driver.flags import Job
+from ostinato.interop.flat import flatten_weights, pieces_of
 
 RESULTS = {"forward": ("y", "hy", "cy"), "data": ("dx", "dhx", "dcx"), "weights": ("dw",)}
 # What MIOpenDriver prints on success and on failure, spelling included, since scripts search for it.
@@ -25,6 +26,11 @@ LABELS = {
     "dcx": ("inital cell state", "difference at inital cell state"),
     "dw": ("Backward RNN Weights", "Backward RNN Weights"),
 }
+# A few large entries set the scale of MIOpen's metric, so at 5e-2 it can pass a result of zeros. That has a relative
+# error of 1.
+GROSS_ERROR = 0.25
+HIGHEST_DROPOUT = 0.5  # above it each layer multiplies rounding errors, and right results can have gross ones
+FEWEST_UNITS = 8  # with fewer, one weight's gradient can be all cancellation, so dw is judged as a whole
 # NumPy's products use every core but its other operations one, so a large batch runs in one part for each core.
 MOST_PARTS = 16  # each keeps its own weight gradients
 FEWEST_ROWS = 8
@@ -34,14 +40,24 @@ class Comparison(NamedTuple):
     name: str
     error: float
     tolerance: float
+    worst_tensor: str  # the result itself, or one weight's part of dw
+    relative_error: float  # of that tensor
+    relative_tolerance: float
 
     @property
     def passes(self) -> bool:
-        return self.error <= self.tolerance
+        return self.error <= self.tolerance and self.relative_error <= self.relative_tolerance
+
+    @property
+    def verdict(self) -> str:
+        """MIOpen's error, and the reason for a failure that it does not explain."""
+        if self.passes or self.error > self.tolerance:
+            return f"{self.error:g}"
+        return f"{self.error:g} ({self.worst_tensor}: relative L2 error {self.relative_error:.3g} > {GROSS_ERROR})"
 
     def __str__(self) -> str:
         passed, failed = LABELS[self.name]
-        return f"{passed} Verifies on CPU and GPU" if self.passes else f"{failed} FAILED: {self.error:g}"
+        return f"{passed} Verifies on CPU and GPU" if self.passes else f"{failed} FAILED: {self.verdict}"
 
 
 def rms_range(got: Tensor, want: Tensor) -> float:
@@ -54,11 +70,27 @@ def rms_range(got: Tensor, want: Tensor) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def compare(data: Data, results: dict[str, Tensor], expected: dict[str, Tensor]) -> list[Comparison]:
+def relative_l2(got: Tensor, want: Tensor) -> float:
+    """The norm of the difference over that of `want`, or over that of values which `got`'s dtype can barely hold."""
+    underflow = torch.finfo(got.dtype).smallest_normal * math.sqrt(max(want.numel(), 1))
+    return float(torch.dist(got.double(), want)) / max(float(want.norm()), underflow)
+
+
+def compare(job: Job, results: dict[str, Tensor], expected: dict[str, Tensor]) -> list[Comparison]:
     """Every result of the job's phases. Both sides have y and dx packed, and dw in MIOpen's layout."""
-    tolerance = 1e-6 if data.job.dtype == torch.float32 else 5e-2
-    names = [name for phase in data.job.phases for name in RESULTS[phase] if name in expected]
-    return [Comparison(name, rms_range(results[name], expected[name]), tolerance) for name in names]
+    tolerance = 1e-6 if job.dtype == torch.float32 else 5e-2
+    relative_tolerance = GROSS_ERROR if job.description.dropout <= HIGHEST_DROPOUT else math.inf
+    by_weight = job.description.hidden_size >= FEWEST_UNITS
+    weight_sizes = {piece.name: math.prod(piece.shape) for piece in pieces_of(job.description, "miopen")}
+
+    def comparison(name: str) -> Comparison:
+        got, want = results[name], expected[name]
+        sizes = weight_sizes if name == "dw" and by_weight else {name: len(want)}
+        errors = map(relative_l2, *(side.split(list(sizes.values())) for side in (got, want)))
+        worst_error, worst_tensor = max(zip(errors, sizes, strict=True))
+        return Comparison(name, rms_range(got, want), tolerance, worst_tensor, worst_error, relative_tolerance)
+
+    return [comparison(name) for phase in job.phases for name in RESULTS[phase] if name in expected]
 
 
 def part_count(batch: int) -> int:
@@ -69,8 +101,10 @@ def part_count(batch: int) -> int:
 def expected_results(data: Data) -> dict[str, Tensor]:
     job, description = data.job, data.job.description
     weights = {name: weight.double().numpy() for name, weight in data.weights.items()}
-    given = dict(zip(("x", "hx", "cx"), (data.x, *data.initial), strict=False))
-    given |= zip(("dy", "dhy", "dcy"), data.output_gradients, strict=False)
+    given = dict(zip(("x", "hx", "cx"), (data.grid(data.x), *data.initial), strict=False))
+    if job.runs_backward:
+        dy, *final = data.output_gradients
+        given |= zip(("dy", "dhy", "dcy"), (data.grid(dy), *final), strict=False)
     size = -(-job.batch // part_count(job.batch))
 
     def run_part(first_row: int) -> reference.Result:
