@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 examples/distributed_training.py [--fsd
 
 import argparse
 import os
+import time
 
 import torch
 from torch import Tensor, distributed, nn
@@ -59,6 +60,7 @@ def main() -> None:
             if rank == 0:
                 print(f"step {step:3}: loss {total.item() / size:.4f} over {size} processes")
     distributed.destroy_process_group()
+    time.sleep(0.5)  # FSDP keeps gloo's threads alive, and one that frees a tensor while Python exits aborts
 
 
 if __name__ == "__main__":

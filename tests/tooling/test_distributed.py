@@ -1,5 +1,7 @@
 """DistributedDataParallel and FSDP in real processes: two over gloo on the CPU, or one on the GPU."""
 
+import time
+
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -40,6 +42,7 @@ def worker(rank, size, file):
         for wrap in (DistributedDataParallel, sharded, flat_sharded):
             assert_close(trained_outputs(wrap(tagger()), batches[rank : rank + 1]), want)
     distributed.destroy_process_group()
+    time.sleep(0.5)  # for gloo's threads, as in the example
 
 
 def test_each_wrapper_trains_as_one_process_does(tmp_path):

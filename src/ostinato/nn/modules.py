@@ -95,6 +95,7 @@ class SequenceModule(nn.RNNBase):
         self._flat_weights_names = list(names)
         self._all_weights: list[list[str]] = [[name for name in own if name in names] for own in self._all_weights]
 
+    @untraced
     def _network(self) -> Network:
         return network_for(*self._network_arguments())
 
