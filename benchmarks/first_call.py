@@ -23,7 +23,8 @@ print(time.perf_counter() - start)
 
 
 def row(label: str, cache: str) -> list[str]:
-    seconds = subprocess.check_output([sys.executable, "-c", CHILD], env=os.environ | {"TRITON_CACHE_DIR": cache})
+    environment = os.environ | {"TRITON_CACHE_DIR": cache, "PYTHONPATH": os.pathsep.join(sys.path)}
+    seconds = subprocess.check_output([sys.executable, "-c", CHILD], env=environment)
     return [label, *(f"{float(each):.1f}" for each in seconds.split())]
 
 

@@ -50,6 +50,9 @@ class Layer:
     reverse: bool = False
     stacked: bool = False  # its "directions" are the layers of a stack, which run side by side
 
+    def __post_init__(self) -> None:
+        trace(self.cell)  # it takes a lock, so it must not first run under the one of Python 3.11's cached_property
+
     @cached_property
     def output_size(self) -> int:
         """The width of one direction's output."""

@@ -77,7 +77,7 @@ class Network:
 
     @cached_property
     def runnable(self) -> "Network":
-        """What the engine runs. For heads and recurrent dropout, `tooling.options` adapts a call to it."""
+        """What the engine runs. For heads and recurrent dropout, `nn.options` adapts a call to it."""
         cell = with_recurrent_dropout(self.cell, self.recurrent_dropout) if self.recurrent_dropout else self.cell
         return (
             self if cell is self.cell and self.heads == 1 else replace(self, cell=cell, heads=1, recurrent_dropout=0.0)

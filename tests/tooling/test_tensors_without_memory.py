@@ -54,6 +54,12 @@ def test_fake_tensors_give_the_shapes_of_both_passes():
     assert (y.shape, h.shape, rnn.weight_hh_l1.grad.shape) == ((5, 3, 6), (2, 3, 6), (24, 6))
 
 
+def test_fake_resets_under_a_transform():
+    with FakeTensorMode(), torch.device("meta"), ostinato.algorithm("auto"):
+        rnn, resets = ostinato.GRU(4, 6), torch.zeros(2, 3, dtype=torch.bool)
+        assert torch.vmap(lambda x: rnn(x, resets=resets)[0])(torch.empty(7, 2, 3, 4)).shape == (7, 2, 3, 6)
+
+
 @pytest.mark.parametrize("kind", ["sequence", "cell", "packed"])
 def test_a_graph_from_make_fx_computes_on_new_input(kind):
     model, sizes = stepper(ostinato.RNNCell) if kind == "cell" else tagger(ostinato.RNN, 1), torch.tensor([3, 3])

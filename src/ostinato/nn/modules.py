@@ -248,7 +248,7 @@ class SequenceModule(nn.RNNBase):
             if batch_major and (transformed or (not x.is_contiguous() and x.transpose(0, 1).is_contiguous())):
                 x, resets = x.transpose(0, 1), None if resets is None else resets.T
                 batch_major, is_transposed = False, True
-            resets = checks.addressable(resets)
+            resets = resets if transformed else checks.addressable(resets)
             sequences = Sequences.padded(steps, batch_shape[0] if batch_shape else 1, batch_major, lengths, resets)
 
         state_shape = (network.num_layers * network.directions, *batch_shape)
