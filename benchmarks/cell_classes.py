@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import ostinato
-from measuring import DEVICE, SECONDS, print_table
+from measuring import DEVICE, OURS, SECONDS, print_table
 from ostinato.cli.bench.timing import time_eager
 
 CHAINED_STEPS = 20
@@ -22,7 +22,8 @@ def microseconds_a_step(cell: nn.RNNCellBase, batch: int, trains: bool) -> float
             output = state[0] if isinstance(state, tuple) else state
             torch.autograd.grad(output.sum(), list(cell.parameters()))
 
-    return time_eager(call, 10 * SECONDS) * 1e3 / CHAINED_STEPS
+    with ostinato.algorithm(OURS):
+        return time_eager(call, 10 * SECONDS) * 1e3 / CHAINED_STEPS
 
 
 def row(name: str, hidden: int, batch: int) -> list[str]:

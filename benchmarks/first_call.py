@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 
-from measuring import DEVICE, print_table
+from measuring import DEVICE, OURS, print_table
 
 CHILD = f"""
 import time, torch
@@ -13,7 +13,8 @@ x = torch.randn(200, 32, 80, device={DEVICE!r})
 x.sum().item()  # CUDA has started
 start = time.perf_counter()
 import ostinato
-y, _ = ostinato.LSTM(80, 256, 2, bidirectional=True, device=x.device)(x.requires_grad_())
+with ostinato.algorithm({OURS!r}):
+    y, _ = ostinato.LSTM(80, 256, 2, bidirectional=True, device=x.device)(x.requires_grad_())
 y.sum().item()
 print(time.perf_counter() - start)
 y.sum().backward()

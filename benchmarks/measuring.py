@@ -13,6 +13,7 @@ from ostinato.cli.bench.timing import time_eager, time_replayed
 from ostinato.cli.bench.workloads import Workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+OURS = "auto" if DEVICE == "cuda" else "loop"  # a CPU's automatic choice is PyTorch's own operator
 SECONDS = 0.03  # for each timing
 
 
@@ -20,7 +21,8 @@ def milliseconds(workload: Workload, **changed_inputs: Any) -> list[float]:
     """Of inference and of training: replayed on a GPU, eager on a CPU."""
     inputs = replace(draw_inputs(workload, DEVICE), **changed_inputs)
     ours = Contender(build_module(ostinato, workload, inputs.x), inputs)
-    return [(time_replayed if DEVICE == "cuda" else time_eager)(call, SECONDS) for call in (ours.infer, ours.train)]
+    with ostinato.algorithm(OURS):
+        return [(time_replayed if DEVICE == "cuda" else time_eager)(call, SECONDS) for call in (ours.infer, ours.train)]
 
 
 def ratios(times: Sequence[float], base_times: Sequence[float]) -> str:

@@ -30,6 +30,7 @@ from ostinato.cli.bench import (
 from ostinato.cli.bench.check import TensorError
 from ostinato.cli.bench.contenders import build_module
 from ostinato.cli.bench.floor import Ceilings, Floor, floor_of
+from ostinato.cli.bench.loading import load_results
 from ostinato.cli.bench.results import PHASES, Race, Results, Row, Setup
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -55,7 +56,7 @@ def bench(*arguments):
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_a_shape_is_checked_and_timed(flags, tmp_path, capsys):
     assert bench(*SMALL_FLAGS, *flags.split(), "--json", tmp_path / "run.json") == 0, capsys.readouterr().out
-    (row,) = Results.load(tmp_path / "run.json").rows
+    (row,) = load_results(tmp_path / "run.json").rows
     parameters = dict(build_module(torch.nn, row.workload, torch.empty(0)).named_parameters())
     assert {"y", "hy", "dx", *(f"d{name}" for name in parameters)} <= row.errors["training"].keys()
     assert ("dcx" in row.errors["training"]) == (row.workload.steps == 1)
@@ -108,7 +109,7 @@ def test_failing_rows_are_reported_and_the_others_still_run(monkeypatch, tmp_pat
     assert "raised RuntimeError: planted [fault]" in text
     assert "INACCURATE" in text
     assert "left out of the means: gru, tanh" in text
-    assert [row.passed for row in Results.load(tmp_path / "run.json").rows] == [False, False, True]
+    assert [row.passed for row in load_results(tmp_path / "run.json").rows] == [False, False, True]
 
 
 def gpu_results():
@@ -139,7 +140,7 @@ def test_saved_results_give_means_table_and_chart(tmp_path):
     results = gpu_results()
     saved, table, chart = tmp_path / "run.json", tmp_path / "run.md", tmp_path / "run.svg"
     results.save(saved)
-    assert Results.load(saved) == results
+    assert load_results(saved) == results
     means = json.loads(saved.read_text())["mean_gains"]
     assert means["multi-step"]["training"]["replayed_ms"] == pytest.approx(4)
     assert means["one-step"]["inference"]["eager_ms"] == pytest.approx(0.5)
@@ -177,7 +178,7 @@ def test_a_mistake_exits_2_with_one_line(arguments, cause, capsys):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_saved_results_may_have_a_byte_order_mark(saved, encoding):
     saved.write_text(saved.read_text(), encoding)
-    assert Results.load(saved) == gpu_results()
+    assert load_results(saved) == gpu_results()
 
 
 @pytest.mark.parametrize(
@@ -205,7 +206,7 @@ def test_no_output_replaces_another_file_of_the_run(saved, capsys):
     link.hardlink_to(saved)
     assert "same file" in refusal(capsys, "--from", saved, "--markdown", link)
     assert "same file" in refusal(capsys, "--json", fresh, "--markdown", os.path.relpath(fresh))
-    assert Results.load(saved) == gpu_results()
+    assert load_results(saved) == gpu_results()
 
 
 @pytest.mark.parametrize("flag", ["--json", "--markdown", "--plot"])

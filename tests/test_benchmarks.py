@@ -21,11 +21,23 @@ SCRIPTS = {
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_script_fills_its_table(name, capsys):
+def test_a_script_fills_its_table(name, capsys, monkeypatch):
+    monkeypatch.setattr("ostinato.nn.serving.run_native", lambda *arguments: pytest.fail("it timed PyTorch as ours"))
     main, count = SCRIPTS[name]
     main()
     rows = capsys.readouterr().out.splitlines()[2:]
     assert len([figure for row in rows for figure in re.findall(r"[\d.]+", row.split("|", 2)[2])]) == count
+
+
+def test_each_column_times_the_call_that_it_names(monkeypatch):
+    def positions(workload, lengths=None):
+        return [workload.positions if lengths is None else int(lengths.sum())]
+
+    for script in (masks, growth):
+        monkeypatch.setattr(script, "milliseconds", positions)
+    workload = Workload(batch=3, steps=10)  # ragged, its lengths are 10, 6 and 2
+    assert masks.row(workload)[1:] == ["1.00", "0.60", "0.30", "1.00", "1.00", "0.60"]
+    assert growth.row(workload)[1:] == ["10.00", "10.00"]
 
 
 def test_wide_calls_of_any_length_compile_few_kernels():

@@ -103,18 +103,21 @@ def test_bad_options(name, options, message):
         getattr(ostinato, name)(3, 4, **options)
 
 
-def test_bounds_past_float32_clip_nothing():
+@pytest.mark.parametrize("name", ["loop", *KERNELS])
+def test_bounds_past_float32_clip_nothing(name):
     clipped, x = ostinato.LSTM(4, 5, cell_clip=(-sys.float_info.max, 1e300)), torch.randn(3, 2, 4)
     plain = torch.nn.LSTM(4, 5)
     plain.load_state_dict(clipped.state_dict())
-    torch.testing.assert_close(clipped(x), plain(x))
+    with ostinato.algorithm(name):
+        torch.testing.assert_close(clipped(x), plain(x))
 
 
 @pytest.mark.parametrize(("bias", "kept"), [("input", "bias_ih"), ("recurrent", "bias_hh")])
 def test_a_cell_class_takes_one_bias_too(bias, kept):
-    cell, layer, x = ostinato.GRUCell(4, 5, bias), ostinato.GRU(4, 5, bias=bias), torch.randn(2, 4)
+    cell, theirs, x = ostinato.GRUCell(4, 5, bias), torch.nn.GRUCell(4, 5), torch.randn(2, 4)
     assert list(cell.state_dict()) == ["weight_ih", "weight_hh", kept]
-    layer.load_state_dict({f"{name}_l0": weight for name, weight in cell.state_dict().items()})
-    torch.testing.assert_close(cell(x), layer(x[None])[0][0])
+    theirs.load_state_dict(dict.fromkeys(("bias_ih", "bias_hh"), torch.zeros(15)) | cell.state_dict())
+    with ostinato.algorithm("loop"):
+        torch.testing.assert_close(cell(x), theirs(x))
     with pytest.raises(ValueError, match="bias must be"):
         ostinato.LSTMCell(4, 5, bias=bias.upper())

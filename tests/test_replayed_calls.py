@@ -24,7 +24,7 @@ def refuse_plain_runs(monkeypatch):
 
 @pytest.mark.parametrize(
     "choice",
-    [Choice("stepwise"), pytest.param(Choice("persistent", chunks=2), marks=pytest.mark.gpu)],
+    [Choice("stepwise"), Choice("persistent", chunks=2)],
     ids=["stepwise", "overlapped"],
 )
 def test_one_shape_used_in_many_ways(monkeypatch, choice):

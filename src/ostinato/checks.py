@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ostinato.errors import UnsupportedError
-from ostinato.internals import is_any_autocast_on, lacks_memory
+from ostinato.internals import is_any_autocast_on, is_jit_tracing, lacks_memory
 from ostinato.network import Network
 from ostinato.sequences import MAX_ROWS, send_to
 
@@ -47,6 +47,11 @@ def addressable(tensor: Any) -> Any:
         if lacks_memory(tensor) and not tensor.is_cpu:
             raise UnsupportedError(f"the kernels cannot read a {type(tensor).__name__}: pass plain tensors")
     return tensor.contiguous()
+
+
+def refuse_jit_tracing(what: str) -> None:
+    if is_jit_tracing():
+        raise UnsupportedError(f"TorchScript cannot record ostinato's {what}: call ostinato.restore(model)")
 
 
 def probability(name: str, value: Any) -> float:

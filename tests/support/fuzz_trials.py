@@ -16,7 +16,7 @@ from support.guards import guarded
 from support.standard import facts_of, on_cpu
 from support.user_cells import CellCase, CellTrial
 
-FEW_VALUES, NARROW_WIDTH = 1024, 8
+FEW_VALUES, NARROW_WIDTH = 1024, 8  # estimates: past both, rounding errors should average out
 POOLED_WIDTH, MOST_DRAWS = 256, 32
 LOTS = 3
 

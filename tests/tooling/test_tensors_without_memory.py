@@ -34,6 +34,7 @@ def test_results_of_collectives(rnn, masked):
     masks = draw_masks(2, 3) if masked else {}
 
     def results(wrap):
+        # A dense call with a plain x takes the short host path, which must notice the wrapped state.
         y, final = rnn(wrap(x) if masked else x, wrap(h), **{name: wrap(mask) for name, mask in masks.items()})
         return y, final, *torch.autograd.grad(y, list(rnn.parameters()), wrap(dy))
 

@@ -97,6 +97,26 @@ def test_per_sample_gradients_come_from_one_backward_scan(scans, monkeypatch, al
     assert_close(got.values(), want)
 
 
+def test_where_matmul_would_round_no_product_is_left_to_its_switch(monkeypatch):
+    """Only a GPU has that switch, so this pretends it is on and watches the dtypes."""
+    rnn, x, dtypes = tagger().rnn, torch.randn(MEMBERS, 3, HIDDEN, device=DEVICE), []
+    matmul = torch.Tensor.__matmul__
+
+    def derivatives():
+        per_sample = vmap(grad(lambda own, x: functional_call(rnn, own, (x,))[0].sum()), (None, 0))(weights_of(rnn), x)
+        return [*per_sample.values(), *torch.autograd.grad(rnn(x)[0].sum(), list(rnn.parameters()), create_graph=True)]
+
+    want = derivatives()
+    for module in ("engine.phases", "tooling.members"):
+        monkeypatch.setattr(f"ostinato.{module}.pytorch_would_round", lambda *arguments: True)
+    monkeypatch.setattr(
+        torch.Tensor, "__matmul__", lambda left, right: dtypes.append(left.dtype) or matmul(left, right)
+    )
+    got = derivatives()
+    assert (set(dtypes), {each.dtype for each in got}) == ({torch.float64}, {torch.float32})
+    assert_close(got, want)
+
+
 def test_per_sample_gradients_of_cells_and_unbatched_input():
     for model in (stepper(), tagger()):
         x = draw(MEMBERS, 5)

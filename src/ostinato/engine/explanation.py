@@ -39,7 +39,7 @@ class Explanation:
 def explain_request(request: Request, route: Route) -> Explanation:
     program = program_of(request, route)
     if route.kind == "kernels" and program.batch:
-        call = Call(stack_for(program), request.sequences, None, request.state_shape, request.returns_output)
+        call = request.call_on(stack_for(program), seed=None)
         with running_on(request.x):
             rehearse(call, request)
     return explain_program(program, route, request.x.device)

@@ -40,8 +40,7 @@ def _goes_to_cudnn(request: Request) -> bool:
 
 
 def run_with_our_masks(request: Request) -> Sequence[Any]:
-    seed = request.draw_seed()
-    return _run(request, None if seed is None else Dropout.over(request.sequences, request.dropout, seed))
+    return _run(request, request.masks_from(request.draw_seed()))
 
 
 def _run(request: Request, dropout: Dropout | None) -> Sequence[Any]:

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ostinato.checks import addressable
+from ostinato.checks import addressable, refuse_jit_tracing
 from ostinato.choice import Choice, current_choice
 from ostinato.engine import phases
 from ostinato.engine.autograd import Recurrence
 from ostinato.engine.call import Call, OptionalStates
 from ostinato.engine.dropout import Dropout
 from ostinato.engine.routing import Route, precision_of
-from ostinato.engine.selection import Program, stack_for
-from ostinato.errors import UnsupportedError
+from ostinato.engine.selection import Program, Stack, stack_for
 from ostinato.frames import untraced
 from ostinato.internals import autocast_off, current_gpu
 from ostinato.network import Network
@@ -39,6 +38,12 @@ class Request(NamedTuple):
     def draw_seed(self) -> Tensor | None:
         """For the call's masks, if it has any."""
         return Dropout.draw_seed(self.x.device) if self.dropout or self.network.cell.noise else None
+
+    def masks_from(self, seed: Tensor | None) -> Dropout | None:
+        return None if seed is None else Dropout.over(self.sequences, self.dropout, seed)
+
+    def call_on(self, stack: Stack, seed: Tensor | None) -> Call:
+        return Call(stack, self.sequences, self.masks_from(seed), self.state_shape, self.returns_output)
 
     def addressable_tensors(self) -> tuple[Tensor, OptionalStates, Sequence[Tensor]]:
         """x, the initial states and the weights, as the phases take them."""
@@ -69,25 +74,20 @@ def program_of(request: Request, route: Route) -> Program:
 
 def call_of(request: Request, route: Route, choice: Choice, saves: bool, seed: Tensor | None) -> Call:
     """For a call whose algorithm and dropout masks were settled earlier."""
-    stack = stack_for(program_of(request, route)._replace(trains=saves, choice=choice))
-    dropout = None if seed is None else Dropout.over(request.sequences, request.dropout, seed)
-    return Call(stack, request.sequences, dropout, request.state_shape, request.returns_output)
+    return request.call_on(stack_for(program_of(request, route)._replace(trains=saves, choice=choice)), seed)
 
 
 @untraced
 def run(request: Request, route: Route) -> Sequence[Any]:
     """The output and then the final states."""
-    sequences, x, where = request.sequences, request.x, request.x.device
+    where = request.x.device
     if where.type == "cuda" and where.index != current_gpu():
         with torch.cuda.device(where):
             return run(request, route)
-    if (x.numel() > 0) is not True:  # under torch.jit.trace a size is a tensor, so one test finds both rare cases
-        if torch.jit.is_tracing():
-            raise UnsupportedError("TorchScript cannot record ostinato's algorithms: call ostinato.restore(model)")
+    refuse_jit_tracing("algorithms")
+    if not request.x.numel():
         return run_empty(request)
-    stack, seed = stack_for(program_of(request, route)), request.draw_seed()
-    dropout = None if seed is None else Dropout.over(sequences, request.dropout, seed)
-    call = Call(stack, sequences, dropout, request.state_shape, request.returns_output)
+    call = request.call_on(stack_for(program_of(request, route)), request.draw_seed())
     with autocast_off():
         return run_call(call, *request.addressable_tensors())
 

@@ -18,9 +18,13 @@ def dimensions_of(layout: DataLayout) -> int:
     return 2 if layout == "packed" else 3
 
 
+def require_data(shape: tuple[int, ...]) -> None:
+    if 0 in shape:
+        raise ArgumentError(f"input must have at least one step and one sequence, got shape {list(shape)}")
+
+
 def sequences_of(x: Tensor, layout: DataLayout, lengths: Lengths) -> Sequences:
-    if not x.numel():
-        raise ArgumentError(f"input must have at least one step and one sequence, got shape {list(x.shape)}")
+    require_data(x.shape)
     if layout == "packed":
         return _packed(x, lengths)
     batch_major = layout == "batch_major"
@@ -29,18 +33,23 @@ def sequences_of(x: Tensor, layout: DataLayout, lengths: Lengths) -> Sequences:
     return Sequences.padded(steps, batch, batch_major, checked)
 
 
-def _packed(x: Tensor, lengths: Lengths) -> Sequences:
+def packed_lengths(lengths: Lengths, longest: int) -> Tensor:
+    """As int64 on the CPU, if they can describe packed data."""
     if not isinstance(lengths, Sized):
         raise ArgumentError(f"packed input needs lengths, one for each sequence, got {lengths!r}")
     if isinstance(lengths, Tensor) and not lengths.is_cpu:
         raise ArgumentError(f"the lengths of packed input must be on the CPU, but are on {lengths.device}")
-    rows, batch = len(x), len(lengths)
-    checked = checked_lengths(lengths, rows, (batch,), torch.empty(0, device="cpu"))
-    if (total := int(checked.sum())) != rows:
-        raise ArgumentError(f"lengths sum to {total}, but the packed input has {rows} rows")
+    checked = checked_lengths(lengths, longest, (len(lengths),), torch.empty(0, device="cpu"))
     if (checked[1:] > checked[:-1]).any():
         raise ArgumentError("the lengths of packed input must never rise; the padded layouts take them in any order")
-    steps = int(checked[0])
+    return checked
+
+
+def _packed(x: Tensor, lengths: Lengths) -> Sequences:
+    rows, checked = len(x), packed_lengths(lengths, len(x))
+    if (total := int(checked.sum())) != rows:
+        raise ArgumentError(f"lengths sum to {total}, but the packed input has {rows} rows")
+    steps, batch = int(checked[0]), len(checked)
     if steps * batch == rows:
         return Sequences.padded(steps, batch, False)
     batch_sizes = batch - checked.bincount().cumsum(0)[:-1]

@@ -24,7 +24,7 @@ from ostinato.interop.description import Description, listed_weights, require_de
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reserve:
-    """What a training `forward` leaves for `backward_data`. It refers to x, the lengths and the weights: keep them
+    """What a training `forward` leaves for `backward_data`. It refers to x and the weights: keep them
     unchanged until the last backward call.
     """
 

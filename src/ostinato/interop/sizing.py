@@ -13,7 +13,7 @@ from ostinato.engine.memory import Allocations
 from ostinato.engine.run import running_on
 from ostinato.internals import DISPATCH_MODE_LOCK
 from ostinato.interop import calls
-from ostinato.interop.batches import DataLayout, dimensions_of, sequences_of
+from ostinato.interop.batches import DataLayout, dimensions_of, packed_lengths, require_data
 from ostinato.interop.description import Description, checked_count, require_description
 
 LOOP_STEPS = 8  # rehearsing a step of the loop takes milliseconds
@@ -69,10 +69,10 @@ def bytes_needed(
         lengths = lengths.cpu() if isinstance(lengths, Tensor) else lengths
         lengths = checked_lengths(lengths, steps, (batch,), torch.empty(0, device="cpu"))
     if dimensions_of(layout) == 2:
-        lengths = torch.full((batch,), steps, device="cpu") if lengths is None else lengths
+        # Refused here as in forward, since the loop's stand-in below is not packed.
+        lengths = torch.full((batch,), steps, device="cpu") if given is None else packed_lengths(given, steps)
         rows, steps = (int(lengths.sum()),), int(lengths.max())
-        if given is not None:
-            _require_packable(lengths, given.device if isinstance(given, Tensor) else lengths.device)
+        require_data((*rows, description.input_size))
     is_loop = calls.route_for(like).kind == "loop"
     if is_loop and steps > LOOP_STEPS:
         # The loop's memory goes with steps * batch, so a shorter and wider batch stands in.
@@ -80,7 +80,7 @@ def bytes_needed(
         rows, layout = (LOOP_STEPS, batch), "time_major"
         lengths = None if lengths is None else torch.empty(batch, dtype=torch.int64, device="meta")
     rehearse = partial(_rehearse, like=like, rows=rows, batch=batch, layout=layout, lengths=lengths, training=training)
-    if is_loop and description.num_layers >= 2 * LOOP_LAYERS:
+    if is_loop and description.num_layers >= 2 * LOOP_LAYERS:  # the two rehearsals then have fewer layers
         deep, shallow = (rehearse(replace(description, num_layers=count)) for count in (LOOP_LAYERS, LOOP_LAYERS - 1))
         added_layers = description.num_layers - LOOP_LAYERS
         forward, data, last = (own.deepened(other, added_layers) for own, other in zip(deep, shallow, strict=True))
@@ -88,12 +88,6 @@ def bytes_needed(
         forward, data, last = rehearse(description)
     peak = max(forward.peak, forward.live + data.peak, forward.live + data.live + last.peak)
     return Bytes(forward.peak, forward.live - forward.results, data.peak, data.live - data.results, last.peak, peak)
-
-
-def _require_packable(lengths: Tensor, where: torch.device) -> None:
-    """Refuse what forward would. Ranks keep the order and the zeros of lengths, which may be vast."""
-    ranks = lengths.unique(return_inverse=True)[1] + lengths.all()
-    sequences_of(torch.empty(int(ranks.sum()), 1, device="meta"), "packed", ranks.to(where))
 
 
 def _rehearse(

@@ -14,9 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 from ostinato import checks
 from ostinato.checks import ArgumentError, Lengths
 from ostinato.engine.run import Request
-from ostinato.errors import UnsupportedError
 from ostinato.frames import runs_eagerly, untraced
-from ostinato.internals import is_jit_tracing, is_symbolic, is_transformed
+from ostinato.internals import is_symbolic, is_transformed
 from ostinato.network import Network, clip_bounds, network_for
 from ostinato.nn.familiar import run_if_familiar
 from ostinato.nn.options import by_step, with_dropout_states, with_full_matrices, without_dropout_states
@@ -276,8 +275,7 @@ def _history_by_step(history: Tensor, request: Request) -> Tensor:
 
 
 def _packed_sequences(input: PackedSequence) -> Sequences:
-    if is_jit_tracing():  # it would keep these sizes as constants
-        raise UnsupportedError("TorchScript cannot record ostinato's packed input: call ostinato.restore(model)")
+    checks.refuse_jit_tracing("packed input")  # it would keep these sizes as constants
     sizes = input.batch_sizes.tolist()
     if not sizes or sizes[-1] <= 0 or sizes != sorted(sizes, reverse=True) or sum(sizes) != len(input.data):
         raise ArgumentError("input.batch_sizes must be positive, never rise, and sum to the rows of input.data")

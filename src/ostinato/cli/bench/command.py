@@ -11,6 +11,7 @@ import torch
 from rich.console import Console
 
 from ostinato.cli.bench import report
+from ostinato.cli.bench.loading import load_results
 from ostinato.cli.bench.race import race, survey
 from ostinato.cli.bench.results import Results
 from ostinato.cli.bench.timing import DEFAULT_SECONDS
@@ -107,7 +108,7 @@ def _recall(options: argparse.Namespace, console: Console) -> Results:
     if options.names or options.sweep or options.json or _shape_flags(options):
         raise UsageError("--from reports a finished run, so it takes no names, --sweep, --json or shape flags")
     try:
-        results = Results.load(options.saved)
+        results = load_results(options.saved)
     except (OSError, ValueError, OverflowError, RecursionError) as error:
         raise UsageError(f"--from cannot read {options.saved} as saved results: {error}") from error
     report.print_header(console, results.setup)

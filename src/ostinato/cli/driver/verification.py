@@ -27,7 +27,7 @@ LABELS = {
     "dw": ("Backward RNN Weights", "Backward RNN Weights"),
 }
 # A few large entries set the scale of MIOpen's metric, so at 5e-2 it can pass a result of zeros. That has a relative
-# error of 1.
+# error of 1, and right results of 2,385 random lines reached 0.057 (bfloat16, on a CPU).
 GROSS_ERROR = 0.25
 HIGHEST_DROPOUT = 0.5  # above it each layer multiplies rounding errors, and right results can have gross ones
 FEWEST_UNITS = 8  # with fewer, one weight's gradient can be all cancellation, so dw is judged as a whole
@@ -53,7 +53,8 @@ class Comparison(NamedTuple):
         """MIOpen's error, and the reason for a failure that it does not explain."""
         if self.passes or self.error > self.tolerance:
             return f"{self.error:g}"
-        return f"{self.error:g} ({self.worst_tensor}: relative L2 error {self.relative_error:.3g} > {GROSS_ERROR})"
+        reason = f"{self.worst_tensor}: relative L2 error {self.relative_error:.3g} > {self.relative_tolerance}"
+        return f"{self.error:g} ({reason})"
 
     def __str__(self) -> str:
         passed, failed = LABELS[self.name]
