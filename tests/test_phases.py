@@ -153,10 +153,11 @@ def test_bytes_needed_of_a_terabyte_allocate_nothing():
 
 
 @pytest.mark.parametrize("steps", [5, 50])
-@pytest.mark.parametrize(("lengths", "message"), [([2, 5], "never rise"), ([0, 0], "at least one step")])
-def test_bytes_needed_refuse_the_packed_lengths_that_forward_does(steps, lengths, message):
-    with pytest.raises(ValueError, match=message):
-        phases.bytes_needed(GRU, steps, 2, layout="packed", lengths=lengths)
+def test_bytes_needed_refuse_the_packed_lengths_that_forward_does(steps):
+    """At 50 steps a padded batch stands in, which would take lengths in any order."""
+    for lengths, message in (([2, steps], "never rise"), ([0, 0], "at least one step")):
+        with pytest.raises(ValueError, match=message):
+            phases.bytes_needed(GRU, steps, 2, layout="packed", lengths=lengths)
 
 
 @pytest.mark.parametrize("training", [False, True])

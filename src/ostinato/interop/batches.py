@@ -18,13 +18,9 @@ def dimensions_of(layout: DataLayout) -> int:
     return 2 if layout == "packed" else 3
 
 
-def require_data(shape: tuple[int, ...]) -> None:
-    if 0 in shape:
-        raise ArgumentError(f"input must have at least one step and one sequence, got shape {list(shape)}")
-
-
 def sequences_of(x: Tensor, layout: DataLayout, lengths: Lengths) -> Sequences:
-    require_data(x.shape)
+    if not x.numel():
+        raise ArgumentError(f"input must have at least one step and one sequence, got shape {list(x.shape)}")
     if layout == "packed":
         return _packed(x, lengths)
     batch_major = layout == "batch_major"

@@ -13,7 +13,7 @@ from ostinato.engine.memory import Allocations
 from ostinato.engine.run import running_on
 from ostinato.internals import DISPATCH_MODE_LOCK
 from ostinato.interop import calls
-from ostinato.interop.batches import DataLayout, dimensions_of, packed_lengths, require_data
+from ostinato.interop.batches import DataLayout, dimensions_of, packed_lengths
 from ostinato.interop.description import Description, checked_count, require_description
 
 LOOP_STEPS = 8  # rehearsing a step of the loop takes milliseconds
@@ -72,7 +72,6 @@ def bytes_needed(
         # Refused here as in forward, since the loop's stand-in below is not packed.
         lengths = torch.full((batch,), steps, device="cpu") if given is None else packed_lengths(given, steps)
         rows, steps = (int(lengths.sum()),), int(lengths.max())
-        require_data((*rows, description.input_size))
     is_loop = calls.route_for(like).kind == "loop"
     if is_loop and steps > LOOP_STEPS:
         # The loop's memory goes with steps * batch, so a shorter and wider batch stands in.
