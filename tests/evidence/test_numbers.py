@@ -157,20 +157,8 @@ def test_trained_weights(variant, failures):
     failures.report()
 
 
-GRID_RANGE = pytest.mark.xfail(
-    reason="its tag leaves float16 only the range below 1", raises=AssertionError, strict=True
-)
-
-
-@pytest.mark.parametrize(
-    ("variant", "style"),
-    [
-        pytest.param(each, style, marks=[GRID_RANGE] * ("grid" in each.family and "exact" in style))
-        for each in FAMILIES
-        for style in ("relu", "exact relu")
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("style", ["relu", "exact relu"])
+@pytest.mark.parametrize("variant", FAMILIES, ids=str)
 def test_features_of_mixed_scales_within_a_row(variant, style):
     """A ReLU layer computes the same if its features are scaled and its weights make up for it."""
     trial = Trial(standard_case(variant, style))

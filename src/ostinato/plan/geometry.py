@@ -14,6 +14,7 @@ ROW_LANES = GROUP_THREADS // TILE_ROWS  # threads of a warpgroup for each sequen
 FRAGMENT_BYTES = 16 * 32 * PRODUCT_WARPS  # one 16 x 16 piece of the weights for every warp
 PARTIALS_BYTES = 16 * TILE_ROWS * ROW_LANES  # four partial sums of each sequence from each of 16 blocks
 MAX_POLLED_VECTORS = 10  # 40 registers
+EARLY_FRAGMENTS = 3  # on an H200 these saved 2-4% of a scan; six were slower than none at 768 and 2048 units
 
 Gather = Literal["local", "cluster", "global"]  # where a block's operand comes from
 
@@ -77,6 +78,15 @@ class Product:
         return max((n for n in lengths if self.warp_tiles * self.warp_chunks >= 4 * n), default=1)
 
     @cached_property
+    def tag_bit(self) -> int:
+        """Of each word of an operand in global memory.
+
+        Two parts can spare their last bit, and one the first bit of its exponent. Both bits are clear in a scale,
+        which is a power of two or a quiet NaN.
+        """
+        return 1 if self.parts == 2 else 1 << 14
+
+    @cached_property
     def slice_width(self) -> int:
         """Values of one sequence that four lanes read with one instruction."""
         return 16 if self.chunk_width % 32 else 32
@@ -118,11 +128,13 @@ class Product:
         """How many earlier fragments are in shared memory. They are spread evenly, so that reading them overlaps."""
         return fragment * (self.fragments - self.register_fragments) // self.fragments
 
-    def register_index(self, fragment: int) -> int:
-        return fragment - self.overflow_before(fragment)
-
     def overflows(self, fragment: int) -> bool:
         return self.overflow_before(fragment + 1) > self.overflow_before(fragment)
+
+    @cached_property
+    def early_fragments(self) -> int:
+        """Of those in shared memory, how many are read before the operand comes."""
+        return min(self.fragments - self.register_fragments, EARLY_FRAGMENTS)
 
     @cached_property
     def overflow_bytes(self) -> int:

@@ -23,7 +23,6 @@ from ostinato.kernels.hopper.lookahead import hold, release
 from ostinato.kernels.hopper.operand import encode, store_locally
 from ostinato.kernels.hopper.product import read_inbox
 from ostinato.kernels.hopper.roster import sequences_of
-from ostinato.kernels.hopper.scaling import TAGGABLE_TOP, WIDE_TOP
 from ostinato.kernels.sweeps.backward import add_bias_sums
 from ostinato.kernels.sweeps.places import (
     Place,
@@ -47,7 +46,7 @@ def _publish(link: Fields, block: Block, item: Item, gates: Values, units: Value
     PRODUCT: gl.constexpr = PART.reader.product
     if GEOMETRY.blocks * 16 * GEOMETRY.lane_units > PART.stage.width:  # some lanes have no unit
         gates = [gl.where(units < PART.stage.width, values, 0.0) for values in gates]
-    encoded = encode(gates, TAGGABLE_TOP if GEOMETRY.gather == "global" else WIDE_TOP, PRODUCT)
+    encoded = encode(gates, GEOMETRY.gather == "global", PRODUCT)
     operand = operand_of(item, GEOMETRY)
     if GEOMETRY.gather == "global":
         first_chunk = block.index // PRODUCT.reducers * len(gates)

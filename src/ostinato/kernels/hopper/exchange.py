@@ -30,7 +30,6 @@ from ostinato.kernels.hopper.operand import Encoded, has_values, scale_offset, t
 from ostinato.kernels.polling import MAX_POLLS, NOT_A_NUMBER
 from ostinato.kernels.values import Value, Values
 
-TAG = gl.constexpr(1 << 14)  # clear in a float16 below 2, in a power of two, and in NOT_A_NUMBER
 TOO_LARGE = gl.constexpr(253 << 23)  # from here on no normal scale brings a magnitude below 1
 
 
@@ -63,21 +62,21 @@ def send_to_cluster(
 
 
 @gluon.jit
-def _tag(number: Value) -> Value:
+def _tag(number: Value, PRODUCT: gl.constexpr) -> Value:
     """Set for the first use of each buffer, which starts as zeros."""
-    return (~number & 2) * (TAG // 2)
+    return (~number >> 1 & 1) * PRODUCT.tag_bit
 
 
 @gluon.jit
 def post(chunks: Value, encoded: Encoded, number: Value, PRODUCT: gl.constexpr) -> None:
     """Write this block's chunks to global memory, for the `PRODUCT` that reads them."""
-    lane, tag = row_lane(), _tag(number)
+    lane, tag = row_lane(), _tag(number, PRODUCT)
     start, exists = chunks + value_offset(PRODUCT) // 4, has_values(PRODUCT) & (value_offset(PRODUCT) % 4 == 0)
     for gate in gl.static_range(len(encoded.parts)):
         for part in gl.static_range(PRODUCT.parts):
-            words = [word & ~TAG | tag for word in to_words(encoded.parts[gate][part], "f16")]
+            words = [word & ~PRODUCT.tag_bit | tag for word in to_words(encoded.parts[gate][part], "f16")]
             ptx.store_relaxed(start + (gate * PRODUCT.chunk_bytes + part * PRODUCT.part_bytes) // 4, words, exists)
-    # The tag overwrites a bit of infinities and NaNs, so the scale carries those.
+    # A tag in the exponent overwrites a bit of infinities and NaNs, so the scale carries those.
     scale = gl.where(encoded.peak < TOO_LARGE, encoded.inverse_scale, NOT_A_NUMBER) | tag
     ptx.store_relaxed(
         chunks + (lane * PRODUCT.chunk_bytes + scale_offset(PRODUCT)) // 4, (scale,), lane < len(encoded.parts)
@@ -90,11 +89,11 @@ def _wrong_bits(words: Values, tag: Value) -> Value:
 
 
 @gluon.jit
-def _any_stale(vectors: Values, tag: Value) -> Value:
+def _any_stale(vectors: Values, tag: Value, PRODUCT: gl.constexpr) -> Value:
     wrong = 0
     for index in gl.static_range(len(vectors)):
         wrong |= _wrong_bits(vectors[index], tag)
-    return ptx.any_in_warp(wrong & TAG)
+    return ptx.any_in_warp(wrong & PRODUCT.tag_bit)
 
 
 @gluon.jit
@@ -110,15 +109,16 @@ def polled_words(ROUND: gl.constexpr, GEOMETRY: gl.constexpr) -> Values:
 
 
 @gluon.jit
-def poll(pointers: Values, number: Value) -> Values:
+def poll(pointers: Values, number: Value, PRODUCT: gl.constexpr) -> Values:
     """Vectors of operand `number`, once all have been posted."""
-    tag = _tag(number)
+    tag = _tag(number, PRODUCT)
     vectors = [ptx.load_relaxed(pointer) for pointer in pointers]
     polls = 0
-    while _any_stale(vectors, tag):
+    while _any_stale(vectors, tag, PRODUCT):
         reread = ()
         for index in gl.static_range(len(pointers)):
-            reread += (ptx.reload_relaxed(pointers[index], vectors[index], _wrong_bits(vectors[index], tag) & TAG),)
+            is_stale = _wrong_bits(vectors[index], tag) & PRODUCT.tag_bit
+            reread += (ptx.reload_relaxed(pointers[index], vectors[index], is_stale),)
         vectors = reread
         polls += 1
         if polls == MAX_POLLS:
@@ -127,6 +127,6 @@ def poll(pointers: Values, number: Value) -> Values:
 
 
 @gluon.jit
-def store_untagged(addresses: Values, vectors: Values) -> None:
+def store_untagged(addresses: Values, vectors: Values, PRODUCT: gl.constexpr) -> None:
     for index in gl.static_range(len(addresses)):
-        ptx.store_shared(addresses[index], [word & ~TAG for word in vectors[index]], True)
+        ptx.store_shared(addresses[index], [word & ~PRODUCT.tag_bit for word in vectors[index]], True)

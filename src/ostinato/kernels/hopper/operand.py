@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
 from ostinato.kernels.hopper.lanes import max_in_row, own_row, row_lane, to_lane_values
-from ostinato.kernels.hopper.scaling import magnitude, scales_for
+from ostinato.kernels.hopper.scaling import TAGGABLE_TOP, WIDE_TOP, magnitude, scales_for
 from ostinato.kernels.values import Value, Values
 
 
@@ -25,12 +25,21 @@ def _times(values: Values, scale: Value) -> Values:
 
 
 @gluon.jit
-def _low_parts(values: Values) -> Values:
-    return [value - value.to(gl.float16).to(gl.float32) for value in values]
+def _high_part(value: Value, IS_TAGGED: gl.constexpr) -> Value:
+    high = value.to(gl.float16)
+    if IS_TAGGED:  # the low part makes up for the last bit
+        high = (high.to(gl.int16, bitcast=True) & -2).to(gl.float16, bitcast=True)
+    return high.to(gl.float32)
 
 
 @gluon.jit
-def encode(tensors: Values, TOP: gl.constexpr, PRODUCT: gl.constexpr) -> Encoded:
+def _split(values: Values, IS_TAGGED: gl.constexpr) -> Values:
+    highs = [_high_part(value, IS_TAGGED) for value in values]
+    return highs if IS_TAGGED else values, [value - _high_part(value, IS_TAGGED) for value in values]
+
+
+@gluon.jit
+def encode(tensors: Values, IS_TAGGED: gl.constexpr, PRODUCT: gl.constexpr) -> Encoded:
     """Scale each sequence by itself, so that neither its range nor a NaN in it matters to the others."""
     chunks = [to_lane_values(tensor.to(gl.float32)) for tensor in tensors]
     peak, inverse = gl.to_tensor(0), gl.to_tensor(0.0)
@@ -40,9 +49,9 @@ def encode(tensors: Values, TOP: gl.constexpr, PRODUCT: gl.constexpr) -> Encoded
             for index in gl.static_range(len(chunks[0])):
                 peak = gl.maximum(peak, magnitude(chunks[chunk][index]))
         peak = max_in_row(peak)
-        scale, inverse = scales_for(peak, TOP)
+        scale, inverse = scales_for(peak, TAGGABLE_TOP if IS_TAGGED and PRODUCT.parts == 1 else WIDE_TOP)
         chunks = [_times(values, scale) for values in chunks]
-    parts = [(values, _low_parts(values))[: PRODUCT.parts] for values in chunks]
+    parts = [_split(values, IS_TAGGED) if PRODUCT.parts == 2 else (values,) for values in chunks]
     return Encoded(parts, peak, inverse.to(gl.int32, bitcast=True))
 
 

@@ -75,6 +75,27 @@ def load_resident(
 
 
 @gluon.jit
+def with_early_overflow(weights: Resident, PRODUCT: gl.constexpr) -> Resident:
+    """Read the first fragments in shared memory before the wait for an operand, while registers for sums are free."""
+    early = ()
+    for index in gl.static_range(PRODUCT.early_fragments):
+        early += (ptx.load_shared(weights.overflow + index * FRAGMENT_BYTES, 4, gl.int32),)
+    return Resident(weights.fragments + early, weights.inverse_scales, weights.overflow)
+
+
+@gluon.jit
+def _fragment(weights: Resident, FRAGMENT: gl.constexpr, PRODUCT: gl.constexpr) -> Values:
+    INDEX: gl.constexpr = PRODUCT.overflow_before(FRAGMENT)
+    if not PRODUCT.overflows(FRAGMENT):
+        fragment = weights.fragments[FRAGMENT - INDEX]
+    elif PRODUCT.early_fragments > INDEX:
+        fragment = weights.fragments[PRODUCT.register_fragments + INDEX]
+    else:
+        fragment = ptx.load_shared(weights.overflow + INDEX * FRAGMENT_BYTES, 4, gl.int32)
+    return fragment
+
+
+@gluon.jit
 def _times_columns(sums: Values, scales: Values) -> Values:
     return sums[0] * scales[0], sums[1] * scales[1], sums[2] * scales[0], sums[3] * scales[1]
 
@@ -89,7 +110,6 @@ def _warp_sums(weights: Resident, operand: Value, FORMAT: gl.constexpr, PRODUCT:
     """For each of this warp's tiles of results, its sums over this warp's chunks."""
     TILES: gl.constexpr = PRODUCT.warp_tiles
     SLICE: gl.constexpr = PRODUCT.slice_width
-    fragments = weights.fragments
     thread = ptx.thread_index()
     chunks = operand + thread // 32 // PRODUCT.output_warps * (PRODUCT.warp_chunks * PRODUCT.chunk_bytes)
     values = chunks + thread % 32 * (SLICE // 2)
@@ -109,11 +129,7 @@ def _warp_sums(weights: Resident, operand: Value, FORMAT: gl.constexpr, PRODUCT:
                 for tile in gl.static_range(TILES):
                     sums = run[tile]
                     for part in gl.static_range(PRODUCT.parts):
-                        if PRODUCT.overflows(PRODUCT.fragment(chunk, piece, tile, part)):
-                            index = PRODUCT.overflow_before(PRODUCT.fragment(chunk, piece, tile, part))
-                            fragment = ptx.load_shared(weights.overflow + index * FRAGMENT_BYTES, 4, gl.int32)
-                        else:
-                            fragment = fragments[PRODUCT.register_index(PRODUCT.fragment(chunk, piece, tile, part))]
+                        fragment = _fragment(weights, PRODUCT.fragment(chunk, piece, tile, part), PRODUCT)
                         for operand_part in gl.static_range(PRODUCT.parts - part):  # low times low is negligible
                             sums = ptx.mma(fragment, columns[operand_part], sums, FORMAT)
                     extended += (sums,)

@@ -26,7 +26,7 @@ from ostinato.kernels.hopper.block import (
 )
 from ostinato.kernels.hopper.cell import run_cell
 from ostinato.kernels.hopper.feeder import feed_inputs, feed_operands
-from ostinato.kernels.hopper.product import has_results, load_resident, multiply
+from ostinato.kernels.hopper.product import has_results, load_resident, multiply, with_early_overflow
 from ostinato.kernels.hopper.roster import enrol
 from ostinato.kernels.launch import block_barrier
 from ostinato.kernels.sweeps.places import own_span, rows_in_steps
@@ -39,7 +39,7 @@ from ostinato.sequences import Span
 def _run_products(link: Fields, block: Block, products: Value, PART: gl.constexpr) -> None:
     GEOMETRY: gl.constexpr = PART.geometry
     PRODUCT: gl.constexpr = GEOMETRY.product
-    weights = load_resident(link.weights, block.index, block.direction, PART.matrix, PRODUCT)
+    resident = load_resident(link.weights, block.index, block.direction, PART.matrix, PRODUCT)
     if PART.stage.input_size:
         input_weights = load_resident(
             link.input_weights, block.index, block.direction, PART.input_matrix, GEOMETRY.input_product
@@ -53,14 +53,16 @@ def _run_products(link: Fields, block: Block, products: Value, PART: gl.constexp
         inbox, operand = inbox_of(item, GEOMETRY), operand_of(item, GEOMETRY)
         if GEOMETRY.has_feeder:
             fed, freed = fed_operand_of(item, block, GEOMETRY)
-            await_full(fed)
         if PART.stage.input_size:
+            await_full(fed)
             multiply(
                 input_weights, fed.address, input_inbox_of(item, GEOMETRY), 0, 8, PART.format, GEOMETRY.input_product
             )
             ptx.arrive_as_warp(freed)
+        weights = with_early_overflow(resident, PRODUCT)
         if GEOMETRY.gather == "global":
             operand = fed
+            await_full(operand)
         elif GEOMETRY.gather == "cluster":
             await_mail(operand, block.tile_rows * (GEOMETRY.gathered_bytes // 8), ptx.thread_index() == 0)
         else:
