@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 import ostinato
+from facts import H200
 from measuring import print_table
 from ostinato.cli.bench.contenders import build_module
 from ostinato.cli.bench.workloads import Workload
@@ -17,9 +18,7 @@ from ostinato.engine import run
 from ostinato.engine.routing import Route
 from ostinato.kernels import launch
 from ostinato.nn import serving
-from ostinato.plan import Device
 
-H200 = Device("cuda", 90, 132, 232448, (132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
 CALLS, MAX_STEPS, MAX_BATCH = 200, 510, 1300
 WORKLOADS = [
     Workload(input=8, hidden=48),

@@ -1,4 +1,4 @@
-"""The products outside the time loop, with and without aligned copies."""
+"""The products outside the time loop, with and without the copies that make them faster."""
 
 import pytest
 import torch
@@ -6,14 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ostinato import matmul
+from ostinato.tape import RUNS_BEFORE_RECORDING, Tapes
 
 SIZES = st.integers(1, 13)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(SIZES, SIZES, SIZES, st.tuples(*[st.booleans()] * 4), st.integers(0, 4))
-def test_padding_changes_neither_the_result_nor_its_neighbours(rows, width, depth, flags, margin):
-    transpose_left, transpose_right, accumulate, pads = flags
+@given(SIZES, SIZES, SIZES, st.tuples(*[st.booleans()] * 5), st.integers(0, 4))
+def test_copying_changes_neither_the_result_nor_its_neighbours(rows, width, depth, flags, margin):
+    transpose_left, transpose_right, accumulate, pads, turns = flags
     generator = torch.Generator().manual_seed(0)
 
     def view(height, length):
@@ -26,6 +27,32 @@ def test_padding_changes_neither_the_result_nor_its_neighbours(rows, width, dept
     want = (left.T if transpose_left else left) @ (right.T if transpose_right else right) + out * accumulate
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setitem(matmul.GAIN_PER_MULTIPLY, "tf32", 1e3 * pads)
+        monkeypatch.setattr(matmul, "_repays_turning", lambda out, multiplies: turns and out.shape[0] > out.shape[1])
         matmul.matmul(out, left, right, "tf32", transpose_left, transpose_right, accumulate)
     torch.testing.assert_close(out, want)
     assert out._base.isnan().sum() == 2 * margin * rows
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "depth", "turns"),
+    [(1536, 384, 20_000, True), (384, 1536, 20_000, False), (1536, 384, 500, False), (768, 192, 10**6, False)],
+)
+def test_only_large_products_that_fill_their_tiles_badly_are_turned(rows, width, depth, turns):
+    assert matmul._repays_turning(torch.empty(rows, width), rows * width * depth) == turns
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [301, 384])
+def test_a_turned_product_on_a_tape(width):
+    """Small integers are exact in TF32."""
+    tapes = Tapes()
+
+    def product(left, right):
+        matmul.matmul(out := left.new_empty(1530, width), left[:, 5:1535], right, "tf32", transpose_left=True)
+        return out
+
+    for _ in range(RUNS_BEFORE_RECORDING + 2):
+        left, right = (torch.randint(-3, 4, (50_000, size), device="cuda").float() for size in (1544, width))
+        out = tapes.run(product, left, right)
+        assert torch.equal(out.double(), left[:, 5:1535].double().T @ right.double())
+    assert tapes.replays and matmul._repays_turning(out, out.numel() * len(left))

@@ -165,3 +165,19 @@ def test_a_familiar_call_is_checked_again_when_anything_changes(kind):
         next(module.parameters()).data = torch.randn(12, 2)
         with pytest.raises(ValueError, match="weight_ih"):
             module(x, hx)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_familiar_call_reads_and_checks_its_own_masks(batch_first, monkeypatch):
+    module, x = ostinato.GRU(3, 4, bidirectional=True, batch_first=batch_first), torch.randn(5, 5, 3)
+    first, second = ({"lengths": torch.randint(6, (5,)), "resets": torch.rand(5, 5).T < 0.3} for _ in range(2))
+    calls = [first, second, {}, {"resets": first["resets"].int()}, {"lengths": second["lengths"].tolist()}]
+    with ostinato.algorithm("loop"):
+        expected = [module(x.mT.contiguous().mT, **masks) for masks in calls]  # a strided input is never familiar
+        torch.testing.assert_close([module(x, **masks) for masks in calls], expected, rtol=0, atol=0)
+        monkeypatch.setattr(module, "_prepare", lambda *arguments, **masks: pytest.fail("it took the long way"))
+        torch.testing.assert_close([module(x, **masks) for masks in calls], expected, rtol=0, atol=0)
+        with pytest.raises(ValueError, match="lengths must lie between"):
+            module(x, lengths=[1, 2, 3, 4, 6])
+        with pytest.raises(ValueError, match="resets must have shape"):
+            module(x, resets=first["resets"][1:])

@@ -101,6 +101,14 @@ def test_the_character_model_gets_the_tuned_path(backward):
     assert ranked_plans(Problem(4, 2, 256, 256, 0, 1, "tf32", backward, 64, 256), H100)[0].family == "hopper cluster"
 
 
+def test_only_inference_gives_up_speed_to_avoid_storing_large_input_products():
+    def fuses_input(steps, saves):
+        return ranked_plans(Problem(3, 1, 256, 256, 0, 1, "tf32", False, 192, steps, saves=saves), H100)[0].fuses_input
+
+    assert [fuses_input(steps, saves=False) for steps in (128, 8192)] == [False, True]
+    assert [fuses_input(steps, saves=True) for steps in (128, 8192)] == [False, False]
+
+
 def test_every_case_of_the_gpu_suite_has_a_plan_on_an_h100():
     for variant, case in kernel_cases("cuda"):
         precision = "half" if case.dtype.itemsize == 2 else "tf32" if case.tf32 else "exact"

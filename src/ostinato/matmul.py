@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ostinato.internals import allows_tf32, current_blas_handle
-from ostinato.layer import Precision
+from ostinato.layer import Precision, rounded_up
 from ostinato.tape import Fresh, call_with_addresses
 
 # From cuBLAS's library_types.h and cublas_api.h.
@@ -25,6 +25,9 @@ ZERO, ONE = ctypes.pointer(ctypes.c_float(0)), ctypes.pointer(ctypes.c_float(1))
 GAIN_PER_MULTIPLY = {"tf32": 1.2e-8, "half": 0.7e-8, "exact": 0.0}
 COST_PER_COPY, COST_PER_COPIED_BYTE = 15.0, 1e-6
 GAIN_PER_TRANSPOSED_MULTIPLY = 2.5e-9  # its TF32 kernels want both operands contiguous along the contraction
+# With the left operand transposed, its TF32 tiles are 256 wide. Turning the product round gained 27-49% at widths of
+# 300 and 384, which fill them badly, and nothing dependable where it saved less than LEAST_SAVING of the tiles.
+WIDE_TILE, LEAST_SAVING, COST_PER_TILED_MULTIPLY = 256, 1.3, 1e-8
 
 
 @cache
@@ -67,6 +70,11 @@ def matmul(
     multiplies = out.numel() * left.shape[-2 if transpose_left else -1]
     if precision == "tf32" and not (transpose_left or transpose_right) and _repays_transposing(right, multiplies):
         right, transpose_right = right.T.contiguous(), True
+    if precision == "tf32" and transpose_left and out.dim() == 2 and _repays_turning(out, multiplies):
+        turned = out.new_empty(out.shape[::-1])
+        matmul(turned, right, left, precision, not transpose_right)
+        (out.add_ if accumulate else out.copy_)(turned.T)
+        return
     transposes, gain = (transpose_left, transpose_right), multiplies * GAIN_PER_MULTIPLY[precision]
     pads = _worthwhile_pads((out, left, right), transposes, gain) if gain > COST_PER_COPY and out.dim() == 2 else None
     if pads is None:
@@ -84,6 +92,13 @@ def matmul(
 
 def _repays_transposing(matrix: Tensor, multiplies: int) -> bool:
     return multiplies * GAIN_PER_TRANSPOSED_MULTIPLY > COST_PER_COPY + 4 * matrix.nbytes * COST_PER_COPIED_BYTE
+
+
+def _repays_turning(out: Tensor, multiplies: int) -> bool:
+    turned, straight = (rounded_up(size, WIDE_TILE) / size for size in out.shape)
+    gain = multiplies * (straight - turned) * COST_PER_TILED_MULTIPLY
+    is_wide = min(out.shape) > WIDE_TILE
+    return is_wide and straight > LEAST_SAVING * turned and gain > COST_PER_COPY + 4 * out.nbytes * COST_PER_COPIED_BYTE
 
 
 def _worthwhile_pads(

@@ -183,7 +183,7 @@ def run_tests(selection, uses_gpu, fault=None):
     """The exit status of pytest on a copy of the project, and the line that says why."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder)
-        for name in ("src", "tests"):
+        for name in ("src", "tests", "benchmarks"):
             shutil.copytree(ROOT / name, copy / name)
         shutil.copy(ROOT / "pyproject.toml", copy)  # it puts the src beside it first on the path
         environment = os.environ | {"OMP_NUM_THREADS": "1", "TRITON_CACHE_DIR": str(copy / "cache")}

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from facts import H200
 from ostinato.choice import Choice
 from ostinato.plan import Device
 from ostinato.plan.stepwise import stepwise_plans
 from support.cases import Case
 
-H100_CLUSTERS = (132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7)
 DEVICES = {
     "sm_80": Device("cuda", 80, 108, 166912),
-    "sm_90": Device("cuda", 90, 132, 232448, H100_CLUSTERS),
+    "sm_90": H200,
     "sm_100": Device("cuda", 100, 148, 232448),
     "gfx942": Device("hip", "gfx942", 304, 65536),
 }

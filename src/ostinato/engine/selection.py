@@ -28,8 +28,8 @@ _REJECTING = threading.Lock()
 class Candidates:
     """The plans for one pass over one layer, best first. One that does not fit once compiled is dropped for good."""
 
-    def __init__(self, layer: Layer, problem: Problem, device: Device | None, choice: Choice, saves: bool) -> None:
-        self.layer, self.problem, self.device, self.choice, self.saves = layer, problem, device, choice, saves
+    def __init__(self, layer: Layer, problem: Problem, device: Device | None, choice: Choice) -> None:
+        self.layer, self.problem, self.device, self.choice = layer, problem, device, choice
         self.plans: list[Plan] = []
         self.scan: Scan = LoopScan(layer)
         if device is not None:
@@ -65,7 +65,7 @@ class Candidates:
             )
         assert self.device is not None
         self.plans = self.plans[skipped:]
-        self.scan = scan_for(self.layer, self.problem, self.plans[0], self.device, self.saves)
+        self.scan = scan_for(self.layer, self.problem, self.plans[0], self.device)
 
 
 class Program(NamedTuple):
@@ -135,8 +135,7 @@ class Stack:
 
     def _candidates(self, layer: Layer, problem: Problem) -> Candidates:
         program = self.program
-        saves, variant = program.trains and not problem.backward, (program.layout, program.variant)
-        return _shared_candidates(variant, layer, problem, program.device, program.choice, saves)
+        return _shared_candidates((program.layout, program.variant), layer, problem, program.device, program.choice)
 
     def _problem(self, layer: Layer, backward: bool) -> Problem:
         program, cell, traced = self.program, layer.cell, trace(layer.cell)
@@ -145,8 +144,10 @@ class Stack:
         fusable_size = 0 if cell.noise else layer.input_size  # a mask comes in beside the input products
         sizes = (cell.gates, cell.states, fusable_size, layer.hidden_size, layer.proj_size, layer.directions)
         extra = max(0, traced.slots - cell.gates - 1) + len(cell.vectors) + cell.states * self.network.all_states
-        is_ragged = program.layout != "dense"
-        return Problem(*sizes, layer.precision, backward, program.batch, steps, extra, traced.reduced_words, is_ragged)
+        is_ragged, saves = program.layout != "dense", program.trains and not backward
+        return Problem(
+            *sizes, layer.precision, backward, program.batch, steps, extra, traced.reduced_words, is_ragged, saves
+        )
 
 
 @lru_cache(maxsize=4096)

@@ -196,11 +196,11 @@ def _kernel(row: Row, device: Device) -> Kernel:
 
 
 class RowScan:
-    def __init__(self, layer: Layer, problem: Problem, plan: RowPlan, device: Device, saves: bool) -> None:
+    def __init__(self, layer: Layer, problem: Problem, plan: RowPlan, device: Device) -> None:
         self.layer = layer
         self.plan = plan
         self.fuses_input = plan.fuses_input
-        self.stage = replace(stages_of(layer, problem, device, plan.fuses_input, saves)[0], overruns=True)
+        self.stage = replace(stages_of(layer, problem, device, plan.fuses_input)[0], overruns=True)
         self.kernel = _kernel(Row(self.stage, plan.lanes), device)
 
     def __call__(self, sweep: Sweep) -> Tensor | None:

@@ -11,5 +11,5 @@ SCANS = {"warp": RowScan, "triton persistent": ResidentScan, "triton stepwise": 
 SCANS |= dict.fromkeys(("hopper block", "hopper cluster", "hopper grid"), HopperScan)
 
 
-def scan_for(layer: Layer, problem: Problem, plan: Plan, device: Device, saves: bool) -> Scan:
-    return SCANS[plan.family](layer, problem, plan, device, saves)
+def scan_for(layer: Layer, problem: Problem, plan: Plan, device: Device) -> Scan:
+    return SCANS[plan.family](layer, problem, plan, device)

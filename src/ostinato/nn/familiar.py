@@ -1,4 +1,4 @@
-"""A short way for a dense call whose tensors are like those of one that has passed the checks before.
+"""A short way for a call whose tensors are like those of one that has passed the checks before.
 
 For one step of a small batch, checking and planning take longer than the GPU does.
 """
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato import checks
 from ostinato.choice import current_choice
 from ostinato.engine.call import Call
 from ostinato.engine.routing import precision_of
@@ -25,10 +26,13 @@ _calls: dict[tuple[Any, ...], Call | None] = {}  # None where the call needs mor
 
 
 @untraced
-def run_if_familiar(module: Any, network: Network, names: Any, layout: Any, x: Any, hx: Any) -> Sequence[Any] | None:
+def run_if_familiar(
+    module: Any, network: Network, names: Any, layout: Any, x: Any, hx: Any, **masks: Any
+) -> Sequence[Any] | None:
     """The output and the final states, or None if the call must take the long way.
 
-    `layout` is whatever else decides how `module._prepare` reads these tensors.
+    `layout` is whatever else decides how `module._prepare` reads these tensors. `masks` are those of `lengths` and
+    `resets` that were given, and are checked on every call.
     """
     choice = current_choice()
     if type(x) is not Tensor or not (x.is_cuda or choice.name != "auto") or is_transformed():
@@ -46,21 +50,32 @@ def run_if_familiar(module: Any, network: Network, names: Any, layout: Any, x: A
         ]
     except AttributeError:  # the checks will name it
         return None
-    signature = (network, layout, choice, precision_of(x.dtype, x.device), torch.is_grad_enabled(), *kinds)
+    signature = (network, layout, choice, precision_of(x.dtype, x.device), torch.is_grad_enabled(), *masks, *kinds)
     call = _calls.get(signature, _UNKNOWN)
     if call is _UNKNOWN:
         is_addressable = all(kind is None or kind[-1] for kind in kinds)
-        call = _plain_call(module, network, x, hx, tensors) if is_addressable else None
+        call = _plain_call(module, network, x, hx, tensors, masks) if is_addressable else None
         if len(_calls) >= MAX_SIGNATURES:
             _calls.clear()
         _calls[signature] = call
-    return call and run_call(call, x, initial, weights)
+    return call and run_call(_with_masks(call, x, **masks) if masks else call, x, initial, weights)
 
 
-def _plain_call(module: Any, network: Network, x: Tensor, hx: Any, tensors: Sequence[Tensor | None]) -> Call | None:
+def _with_masks(call: Call, x: Tensor, lengths: Any = None, resets: Any = None) -> Call:
+    if resets is not None:
+        resets = checks.addressable(checks.checked_resets(resets, x))
+    if lengths is not None:
+        lengths = checks.checked_lengths(lengths, call.sequences.steps, call.state_shape[1:], x)
+    return call._replace(sequences=call.sequences._replace(lengths=lengths, resets=resets))
+
+
+def _plain_call(
+    module: Any, network: Network, x: Tensor, hx: Any, tensors: Sequence[Tensor | None], masks: dict[str, Any]
+) -> Call | None:
+    """It keeps no tensor."""
     if network.runnable is not network or network.cell.noise:
         return None
-    request, route, *_ = module._prepare(x, hx)
+    request, route, *_ = module._prepare(x, hx, **masks)
     if route.kind == "native" or not x.numel():
         return None
-    return call_of(request, route, current_choice(), needs_gradients(tensors), None)
+    return _with_masks(call_of(request, route, current_choice(), needs_gradients(tensors), None), x)

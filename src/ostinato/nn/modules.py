@@ -202,9 +202,10 @@ class SequenceModule(nn.RNNBase):
 
     @runs_eagerly
     def _run_eagerly(self, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None, all_states: bool) -> Any:
-        if lengths is None and resets is None and not (all_states or self._dropout_now()):
+        if not (all_states or self._dropout_now()):
             network = self._network()
-            if results := run_if_familiar(self, network, network.weight_shapes, self.batch_first, input, hx):
+            masks = {name: mask for name, mask in (("lengths", lengths), ("resets", resets)) if mask is not None}
+            if results := run_if_familiar(self, network, network.weight_shapes, self.batch_first, input, hx, **masks):
                 return results[0], self._pack_states(results[1:])
         prepared = self._prepare(input, hx, lengths, resets, all_states)
         output, *states = serve(prepared)

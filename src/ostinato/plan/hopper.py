@@ -54,7 +54,7 @@ class HopperPlan:
 
 
 def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
-    for team, handicap in _handicaps(problem._replace(batch=0, steps=0, is_ragged=False), device):
+    for team, handicap in _handicaps(problem._replace(batch=0, steps=0, is_ragged=False, saves=False), device):
         plan = _spread(problem, device, team, handicap)
         if plan and problem.is_ragged and plan.waves == 1 and plan.tiles > 1:
             # One wave lasts as long as its longest sequence. In two, short teams follow long ones.

@@ -8,6 +8,7 @@ MULTIPLIES_PER_MICROSECOND = {"half": 2.3e6, "tf32": 1.1e6, "exact": 0.14e6}  # 
 BYTES_PER_MICROSECOND = 2.8e6
 
 # Input products beyond this size count as slower than they are, so that a scan which never stores them is preferred.
+# That is for inference: training's record has room for them anyway.
 COMFORTABLE_BYTES = 512e6
 MICROSECONDS_PER_EXTRA_BYTE = 2e-6
 
@@ -27,7 +28,7 @@ def input_product_microseconds(problem: Problem, device: Device) -> float:
         return 0.0
     rows, results = problem.steps * problem.batch, problem.gates * problem.hidden_size
     size = problem.directions * rows * results * problem.element_bytes
-    crowding = max(0.0, size - COMFORTABLE_BYTES) * MICROSECONDS_PER_EXTRA_BYTE
+    crowding = 0.0 if problem.saves else max(0.0, size - COMFORTABLE_BYTES) * MICROSECONDS_PER_EXTRA_BYTE
     return library_microseconds(problem, device, rows, results, problem.input_size) + crowding
 
 

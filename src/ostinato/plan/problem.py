@@ -58,6 +58,7 @@ class Problem(NamedTuple):
     extra_values: int = 0  # that a unit holds, beyond what the gates and states of a built-in cell imply
     reduced_words: int = 0  # in the cell's largest round of reductions across the units
     is_ragged: bool = False  # whether some sequences may end early
+    saves: bool = False  # whether forward writes the record that backward needs
 
     @property
     def element_bytes(self) -> int:

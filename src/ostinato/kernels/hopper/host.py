@@ -93,11 +93,11 @@ def _kernels(stages: tuple[Stage, ...], team: Team, device: Device) -> tuple[Pac
 
 
 class HopperScan:
-    def __init__(self, layer: Layer, problem: Problem, plan: HopperPlan, device: Device, saves: bool) -> None:
+    def __init__(self, layer: Layer, problem: Problem, plan: HopperPlan, device: Device) -> None:
         self.layer = layer
         self.plan = plan
         self.fuses_input = plan.fuses_input
-        self.stages = stages_of(layer, problem, device, plan.fuses_input, saves)
+        self.stages = stages_of(layer, problem, device, plan.fuses_input)
         if (geometry := plan.team.stages[0]).partials_bytes:
             self.stages = (replace(self.stages[0], reduce=reduce_in_cluster, block_units=geometry.units),)
         self.packer, self.kernel = _kernels(self.stages, plan.team, device)

@@ -38,9 +38,9 @@ def _kernel(parts: tuple[Part, ...], warps: int, device: Device) -> Kernel:
 class ResidentScan:
     fuses_input = False
 
-    def __init__(self, layer: Layer, problem: Problem, plan: PortablePlan, device: Device, saves: bool) -> None:
+    def __init__(self, layer: Layer, problem: Problem, plan: PortablePlan, device: Device) -> None:
         self.layer = layer
-        self.parts = parts_of(stages_of(layer, problem, device, False, saves), plan, device)
+        self.parts = parts_of(stages_of(layer, problem, device, False), plan, device)
         # The interpreter runs blocks one after another, so it takes a team a stage and a step at a time.
         self.in_one_launch = device.backend != "interpreter" or plan.blocks == 1
         launches = [self.parts] if self.in_one_launch else [(part,) for part in self.parts]

@@ -44,12 +44,12 @@ def _copy_kernel(part: Part, device: Device) -> Kernel:
 
 
 class StepwiseScan:
-    def __init__(self, layer: Layer, problem: Problem, plan: PortablePlan, device: Device, saves: bool) -> None:
+    def __init__(self, layer: Layer, problem: Problem, plan: PortablePlan, device: Device) -> None:
         self.layer = layer
         self.teams = plan.teams
         self.fuses_input = plan.fuses_input
         self.device = device
-        self.parts = parts_of(stages_of(layer, problem, device, plan.fuses_input, saves), plan, device)
+        self.parts = parts_of(stages_of(layer, problem, device, plan.fuses_input), plan, device)
         self.kernels = [_scan_kernel(part, plan.warps, plan.pipelining, device) for part in self.parts]
 
     def __call__(self, sweep: Sweep) -> Tensor | None:

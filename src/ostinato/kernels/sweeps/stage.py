@@ -75,7 +75,7 @@ class Stage(Constants):
         return self.cell.recurrent_slots.index(slot) if slot in self.cell.recurrent_slots else -1
 
 
-def stages_of(layer: Layer, problem: Problem, device: Device, fuses_input: bool, saves: bool) -> tuple[Stage, ...]:
+def stages_of(layer: Layer, problem: Problem, device: Device, fuses_input: bool) -> tuple[Stage, ...]:
     shapes, record = problem.stages, layer.record
     # The slope 1 - tanh^2 magnifies the quick tanh's error, though no more than saving a slot in 16 bits does.
     math = {"exact": "accurate", "tf32": "brisk" if problem.backward else "quick", "half": "quick"}[layer.precision]
@@ -89,8 +89,8 @@ def stages_of(layer: Layer, problem: Problem, device: Device, fuses_input: bool,
             closes=shape is shapes[-1],
             is_outer=shape.is_projection or not layer.proj_size,
             input_size=layer.input_size if fuses_input and not shape.is_projection else 0,
-            saves=saves,
-            record_pitch=layer.record_pitch(saves or problem.backward),
+            saves=problem.saves,
+            record_pitch=layer.record_pitch(problem.saves or problem.backward),
             slots_column=record.projected if shape.is_projection else 0,
             state_columns=record.states,
             unprojected_column=record.unprojected,
