@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ostinato import matmul
+from ostinato.accuracy import relative_error
 from ostinato.tape import RUNS_BEFORE_RECORDING, Tapes
 
 SIZES = st.integers(1, 13)
@@ -56,3 +57,13 @@ def test_a_turned_product_on_a_tape(width):
         out = tapes.run(product, left, right)
         assert torch.equal(out.double(), left[:, 5:1535].double().T @ right.double())
     assert tapes.replays and matmul._repays_turning(out, out.numel() * len(left))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_long_sum_is_rounded_once(dtype):
+    """On an H200 cuBLAS splits this contraction, and left to itself rounds each part."""
+    left, right = (torch.randn(rows, 1943, device="cuda", dtype=dtype) for rows in (10764, 15))
+    matmul.matmul(out := left.new_empty(10764, 15), left, right, "half", transpose_right=True)
+    exact = left.double() @ right.double().T
+    assert relative_error(out, exact) < 1.02 * relative_error(exact.to(dtype), exact)

@@ -18,7 +18,7 @@ from ostinato.tape import Fresh, call_with_addresses
 # From cuBLAS's library_types.h and cublas_api.h.
 DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
 COMPUTE_TYPES = {"half": 68, "exact": 69, "tf32": 77}  # 32F, 32F_PEDANTIC, 32F_FAST_TF32
-DEFAULT_ALGORITHM = -1
+DEFAULT_ALGORITHM, NO_REDUCED_PRECISION_REDUCTION = -1, 16
 ZERO, ONE = ctypes.pointer(ctypes.c_float(0)), ctypes.pointer(ctypes.c_float(1))
 
 # cuBLAS is three times slower unless every row is a multiple of 16 bytes. Measured on an H200, in microseconds:
@@ -31,9 +31,20 @@ WIDE_TILE, LEAST_SAVING, COST_PER_TILED_MULTIPLY = 256, 1.3, 1e-8
 
 
 @cache
+def _cublas() -> ctypes.CDLL:
+    return ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}")
+
+
+def _handle() -> int:
+    """By default cuBLAS may round a split sum's parts to 16 bits. PyTorch resets the mode for its own next call."""
+    handle = current_blas_handle()
+    _cublas().cublasSetMathMode(ctypes.c_void_p(handle), NO_REDUCED_PRECISION_REDUCTION)
+    return handle
+
+
+@cache
 def _gemm(is_batched: bool) -> Any:
-    library = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}")
-    function = library.cublasGemmStridedBatchedEx if is_batched else library.cublasGemmEx
+    function = _cublas().cublasGemmStridedBatchedEx if is_batched else _cublas().cublasGemmEx
     number, pointer = ctypes.c_int, ctypes.c_void_p
     matrix: list[Any] = [pointer, number, number, *[ctypes.c_longlong] * is_batched]
     counts = [number] * (2 + is_batched)
@@ -137,7 +148,7 @@ def _multiply(
 
     # cuBLAS is column-major: it computes the transpose of the result from the operands in the other order.
     arguments = (
-        Fresh(current_blas_handle),
+        Fresh(_handle),
         *(transpose_right, transpose_left, width, rows, depth, ONE, *described(right), *described(left)),
         *(ONE if accumulate else ZERO, *described(out), *batch, COMPUTE_TYPES[precision], DEFAULT_ALGORITHM),
     )
