@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -181,3 +182,15 @@ def test_a_familiar_call_reads_and_checks_its_own_masks(batch_first, monkeypatch
             module(x, lengths=[1, 2, 3, 4, 6])
         with pytest.raises(ValueError, match="resets must have shape"):
             module(x, resets=first["resets"][1:])
+
+
+def test_a_familiar_call_is_planned_for_its_masks_and_keeps_none(monkeypatch):
+    module, x, resets = ostinato.GRU(3, 4), torch.randn(6, 2, 3), torch.zeros(6, 2, dtype=torch.bool)
+    layouts, watched = [], weakref.ref(resets)
+    monkeypatch.setattr("ostinato.nn.familiar.run_call", lambda call, *_: layouts.append(call.stack.program.layout))
+    with ostinato.algorithm("loop"), torch.no_grad():
+        for masks in ({"lengths": [6, 1], "resets": resets}, {}):
+            module(x, **masks)
+    del resets
+    assert layouts == ["lengths", "dense"]
+    assert watched() is None

@@ -72,8 +72,9 @@ class TestEveryFamily:
         names = ("y", "hy", "cy", "dx", "dhx", "dcx")
         assert_identical(*({name: side[name][:, others] for name in names} for side in (results, clean)))
 
-    def test_lengths_cause_no_host_sync_wherever_they_are(self, variant):
-        trial = busy_trial(variant)
+    @pytest.mark.parametrize("dropout", [0.3, 0.0])  # only a call without it can become familiar
+    def test_lengths_cause_no_host_sync_wherever_they_are(self, variant, dropout):
+        trial = busy_trial(variant, dropout=dropout)
         want = trial.run(variant.choice)
         for lengths in (trial.lengths.cuda(), trial.lengths.int().cuda(), trial.lengths, trial.lengths.tolist()):
             trial.options["lengths"] = lengths
@@ -114,8 +115,9 @@ def test_graph_capture_of_lengths_in_a_list():
     check_graph_replay(trial, FAMILIES[0].choice)
 
 
-def test_pinned_lengths_may_be_refilled_as_soon_as_the_call_returns():
-    trial = busy_trial(FAMILIES[0])
+@pytest.mark.parametrize("dropout", [0.3, 0.0])
+def test_pinned_lengths_may_be_refilled_as_soon_as_the_call_returns(dropout):
+    trial = busy_trial(FAMILIES[0], dropout=dropout)
     want = trial.run(FAMILIES[0].choice)
     trial.options["lengths"] = trial.lengths.pin_memory()
     torch.cuda._sleep(10**9)  # cycles; the copy queues behind it

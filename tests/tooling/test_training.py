@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 from torch.func import functional_call
 from torch.nn.utils.parametrizations import weight_norm
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ostinato
 from support.models import (
@@ -103,6 +104,18 @@ def test_checkpointing_repeats_the_masks_where_a_gpu_takes_pytorchs_operator(ree
         check_checkpointing(tagger(dropout=0.5).double(), draw().double(), reentrant)
 
 
+def test_selective_checkpointing_meets_the_same_operations_twice():
+    """It hands back the results that it saved in order, so one more conversion would shift them."""
+    model, x, (resets, valid) = tagger(), draw(7, 3), (torch.rand(2, 7, 3, device=DEVICE) < 0.5).float()
+    saving_conversions = partial(create_selective_checkpoint_contexts, [torch.ops.aten._to_copy.default])
+
+    def masked(x):
+        return ((model(x, resets=resets)[0] * valid.bool()[..., None]).sin(),)
+
+    got = results(model, x, call=partial(checkpoint, masked, use_reentrant=False, context_fn=saving_conversions))
+    assert_close(got, results(model, x, call=masked))
+
+
 def test_inference_mode_leaves_training_possible():
     model, x = tagger(), draw()
     want = results(torch_twin(model), x)
@@ -138,8 +151,9 @@ def test_grad_scaler_steps_and_skips_an_overflow():
 
 
 @pytest.mark.gpu
-def test_a_whole_training_step_is_captured_with_dropout_lengths_and_resets():
-    model, twin, x, masks = tagger(dropout=0.5), tagger(dropout=0.5), draw(), draw_masks()
+@pytest.mark.parametrize("dropout", [0.5, 0.0])
+def test_a_whole_training_step_is_captured_with_dropout_lengths_and_resets(dropout):
+    model, twin, x, masks = tagger(dropout=dropout), tagger(dropout=dropout), draw(), draw_masks()
     optimizers = {own: torch.optim.SGD(own.parameters(), 0.01) for own in (model, twin)}
 
     def step(own):

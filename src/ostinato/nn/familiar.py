@@ -15,7 +15,14 @@ from ostinato.engine.call import Call
 from ostinato.engine.routing import precision_of
 from ostinato.engine.run import call_of, needs_gradients, run_call
 from ostinato.frames import untraced
-from ostinato.internals import current_gpu, is_any_autocast_on, is_jit_tracing, is_transformed, lacks_memory
+from ostinato.internals import (
+    current_gpu,
+    dispatch_mode_count,
+    is_any_autocast_on,
+    is_jit_tracing,
+    is_transformed,
+    lacks_memory,
+)
 from ostinato.network import Network
 from ostinato.nn.serving import current_weights
 
@@ -37,7 +44,8 @@ def run_if_familiar(
     choice = current_choice()
     if type(x) is not Tensor or not (x.is_cuda or choice.name != "auto") or is_transformed():
         return None
-    if is_any_autocast_on() or is_jit_tracing():
+    # A dispatch mode, such as selective checkpointing, would see that a first call checks its masks twice.
+    if is_any_autocast_on() or is_jit_tracing() or (masks and dispatch_mode_count()):
         return None
     if x.is_cuda and x.get_device() != current_gpu():
         return None

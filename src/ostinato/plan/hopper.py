@@ -54,6 +54,7 @@ class HopperPlan:
 
 
 def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
+    # Training shares inference's favourites: its own took 0.97 to 1.07 times as long on an H200.
     for team, handicap in _handicaps(problem._replace(batch=0, steps=0, is_ragged=False, saves=False), device):
         plan = _spread(problem, device, team, handicap)
         if plan and problem.is_ragged and plan.waves == 1 and plan.tiles > 1:

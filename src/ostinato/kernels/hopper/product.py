@@ -88,7 +88,7 @@ def _fragment(weights: Resident, FRAGMENT: gl.constexpr, PRODUCT: gl.constexpr) 
     INDEX: gl.constexpr = PRODUCT.overflow_before(FRAGMENT)
     if not PRODUCT.overflows(FRAGMENT):
         fragment = weights.fragments[FRAGMENT - INDEX]
-    elif PRODUCT.early_fragments > INDEX:
+    elif PRODUCT.register_fragments + INDEX < len(weights.fragments):  # it was read early
         fragment = weights.fragments[PRODUCT.register_fragments + INDEX]
     else:
         fragment = ptx.load_shared(weights.overflow + INDEX * FRAGMENT_BYTES, 4, gl.int32)
