@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 from collections import Counter
 from unittest import mock
 
@@ -19,6 +20,12 @@ FINISHED = "all calls finished"
 PREFIX = "========="
 
 
+def finish():
+    """On a busy machine a child has aborted at exit, probably because PyTorch's backward thread was still at work."""
+    print(FINISHED, flush=True)
+    time.sleep(1)
+
+
 def run_calls(names):
     """One training call in each of two styles. Six steps take each double buffer round three times."""
     for name in names:
@@ -26,7 +33,7 @@ def run_calls(names):
             Trial(standard_case(BY_NAME[name], style, steps=6)).run(BY_NAME[name].choice)
             torch.cuda.synchronize()
         print(f"ran {name}", flush=True)
-    print(FINISHED, flush=True)
+    finish()
 
 
 def run_calls_with_every_lane_arriving(names):
@@ -38,7 +45,7 @@ def run_calls_with_every_lane_arriving(names):
         for name in names:
             Trial(standard_case(BY_NAME[name], "tf32", steps=5, batch=2)).run(BY_NAME[name].choice)
             torch.cuda.synchronize()
-    print(FINISHED, flush=True)
+    finish()
 
 
 def hazards(child):
