@@ -26,8 +26,9 @@ GAIN_PER_MULTIPLY = {"tf32": 1.2e-8, "half": 0.7e-8, "exact": 0.0}
 COST_PER_COPY, COST_PER_COPIED_BYTE = 15.0, 1e-6
 GAIN_PER_TRANSPOSED_MULTIPLY = 2.5e-9  # its TF32 kernels want both operands contiguous along the contraction
 # With the left operand transposed, its TF32 times follow tiles 256 wide. Turning the product round gained from -4% to
-# 49% where that takes LEAST_SAVING times fewer tiles. Elsewhere it mostly lost, by up to 29%.
-WIDE_TILE, LEAST_SAVING, COST_PER_TILED_MULTIPLY = 256, 1.3, 1e-8
+# 49% where that takes LEAST_SAVING times fewer tiles. Elsewhere, and at widths within one tile, it mostly lost.
+WIDE_TILE, LEAST_SAVING = 256, 1.3
+COST_PER_TILED_MULTIPLY = 1e-8  # 200 TFLOP/s
 
 
 @cache

@@ -104,8 +104,9 @@ def test_checkpointing_repeats_the_masks_where_a_gpu_takes_pytorchs_operator(ree
         check_checkpointing(tagger(dropout=0.5).double(), draw().double(), reentrant)
 
 
-def test_selective_checkpointing_meets_the_same_operations_twice():
+def test_selective_checkpointing_meets_the_same_operations_twice(monkeypatch):
     """It hands back the results that it saved in order, so one more conversion would shift them."""
+    monkeypatch.setattr("ostinato.nn.familiar._calls", {})  # only a first call differs
     model, x, (resets, valid) = tagger(), draw(7, 3), (torch.rand(2, 7, 3, device=DEVICE) < 0.5).float()
     saving_conversions = partial(create_selective_checkpoint_contexts, [torch.ops.aten._to_copy.default])
 

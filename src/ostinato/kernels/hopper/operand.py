@@ -27,7 +27,7 @@ def _times(values: Values, scale: Value) -> Values:
 @gluon.jit
 def _high_part(value: Value, IS_TAGGED: gl.constexpr) -> Value:
     high = value.to(gl.float16)
-    if IS_TAGGED:  # the low part makes up for the last bit
+    if IS_TAGGED:  # the tag will take the last bit, so the low part must make up for it
         high = (high.to(gl.int16, bitcast=True) & -2).to(gl.float16, bitcast=True)
     return high.to(gl.float32)
 
