@@ -285,7 +285,7 @@ def test_eager_time_is_a_median_that_ignores_warm_up(monkeypatch):
     assert time_eager(lambda: clock.insert(0, clock[0] + next(durations)), seconds=0.1) == pytest.approx(20)
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_call_that_cannot_be_captured_leaves_the_gpu_usable():
     x = torch.randn(10**6, device="cuda")
     with pytest.raises(RuntimeError, match="synchroniz"):
