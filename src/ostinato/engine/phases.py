@@ -14,12 +14,14 @@ from torch import Tensor
 from ostinato.engine import wavefront
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.loop import LoopScan
+from ostinato.engine.multiplying import multiply_all
 from ostinato.engine.products import room_for_gradients, weight_gradients, write_input_gradient, write_input_products
 from ostinato.internals import dispatch_mode_count
 from ostinato.layer import Scan, Sweep
 from ostinato.matmul import pytorch_would_round
 from ostinato.network import Network, Weights
 from ostinato.plan import Device
+from ostinato.product_group import WEIGHT_GRADIENT, Product, Summing
 
 Phase = TypeVar("Phase", bound=Callable[..., Any])
 
@@ -85,7 +87,7 @@ def _forward_layer(
     if saves or not scan.fuses_input:
         record = x.new_empty((call.sequences.rows, layer.directions, layer.record_pitch(saves)))
         if not scan.fuses_input:
-            write_input_products(layer, weights, x, record)
+            write_input_products(layer, weights, x, record, call.stack.program.device)
             if mask is not None:
                 record[..., layer.gate_size :][..., : layer.hidden_size] = mask
     if index and not saves and not scan.fuses_input:
@@ -169,7 +171,7 @@ def backward_data(
         dy = None
         if index or wants_dx:
             dy = torch.empty_like(saved.inputs[index])
-            write_input_gradient(layer, layer_weights, slots, dy)
+            write_input_gradient(layer, layer_weights, slots, dy, stack.program.device)
             if index and call.dropout:
                 dy = call.dropout(dy, index - 1, stack.program.device)
     return dy, initial_gradients, gradients
@@ -198,14 +200,18 @@ def backward_weights(
     call: Call, saved: Saved, gradients: Sequence[LayerGradients], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """The gradient of each weight that is wanted, in the order of the flat list."""
-    network, wants = call.stack.network, iter(wanted)
+    network, program, wants = call.stack.network, call.stack.program, iter(wanted)
     results: list[Tensor | None] = []
+    products: list[Product] = []
+    summings: list[Summing] = []
     for index, layer in enumerate(call.stack.layers):
-        x, record, own = input_rows(call, saved, index), saved.records[index], gradients[index]
-        kinds = network.weight_kinds[index]
+        x, record, kinds = input_rows(call, saved, index), saved.records[index], network.weight_kinds[index]
         layer_wants = [[kind for kind in kinds if next(wants)] for _ in range(layer.directions)]
-        found = weight_gradients(layer, layer_wants, x, record, own, call.stack.program.device)
-        results += [by_kind.get(kind) for by_kind in found for kind in kinds]
+        own = weight_gradients(layer, layer_wants, x, record, gradients[index])
+        results += [by_kind.get(kind) for by_kind in own.by_kind for kind in kinds]
+        products += own.products
+        summings += own.summings
+    multiply_all(products, WEIGHT_GRADIENT, program.precision, program.device, summings)
     return results
 
 

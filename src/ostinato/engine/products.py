@@ -2,57 +2,65 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ostinato.cells.tracing import trace
 from ostinato.engine.call import LayerGradients
+from ostinato.engine.multiplying import multiply_all
 from ostinato.layer import Layer
-from ostinato.matmul import columns, matmul
+from ostinato.matmul import columns
 from ostinato.network import Weights
 from ostinato.plan import Device
+from ostinato.product_group import INPUT_GRADIENT, INPUT_PRODUCT, Product, Summing
 from ostinato.sequences import Rows
 
-# Up to about here (an estimate) one plain kernel makes all of a layer's gradients before the host could call cuBLAS.
-SHORT_ROWS, SHORT_MULTIPLIES = 256, 3e8
 
-Product = tuple[Tensor, Tensor, Tensor]  # out = left.T @ right
+def input_product(
+    layer: Layer, matrix: Tensor, direction: int, x: Tensor, record: Tensor, rows: Rows | None = None
+) -> Product:
+    return Product(_section(record, direction, 0, layer.gate_size), (_matrix(x),), (matrix,), rows)
+
+
+def input_gradient(
+    layer: Layer, matrices: Sequence[Tensor], slots: Tensor, dx: Tensor, rows: Rows | None = None
+) -> Product:
+    lefts = tuple(_section(slots, direction, 0, layer.gate_size) for direction in range(len(matrices)))
+    return Product(_matrix(dx), lefts, tuple(matrices), rows)
 
 
 def write_input_products(
-    layer: Layer, weights: Sequence[Weights], x: Tensor, record: Tensor, rows: Rows | None = None
+    layer: Layer, weights: Sequence[Weights], x: Tensor, record: Tensor, device: Device | None
 ) -> None:
-    x = _matrix(x, rows)
-    for direction, own in enumerate(weights):
-        products = _matrix(_section(record, direction, 0, layer.gate_size), rows)
-        if own.weight_ih is None:
-            products.unflatten(-1, (layer.cell.gates, -1)).copy_(x[..., None, :])
-        else:
-            matmul(products, x, own.weight_ih, layer.precision, transpose_right=True)
+    if layer.input_size:
+        products = [input_product(layer, own.weight_ih, index, x, record) for index, own in enumerate(weights)]
+        multiply_all(products, INPUT_PRODUCT, layer.precision, device)
+    else:
+        _by_gate(layer, record).copy_(_matrix(x)[:, None, None])
 
 
 def write_input_gradient(
-    layer: Layer, weights: Sequence[Weights], slots: Tensor, dx: Tensor, rows: Rows | None = None
+    layer: Layer, weights: Sequence[Weights], slots: Tensor, dx: Tensor, device: Device | None
 ) -> None:
-    """Only a layer with an input matrix can keep to some `rows`."""
-    dx = _matrix(dx, rows)
-    for direction, own in enumerate(weights):
-        if own.weight_ih is None:
-            # One sum over both directions, so that it is rounded once.
-            torch.sum(slots[..., : layer.gate_size].unflatten(2, (layer.cell.gates, -1)), (1, 2), out=dx)
-            return
-        of_products = _matrix(_section(slots, direction, 0, layer.gate_size), rows)
-        matmul(dx, of_products, own.weight_ih, layer.precision, accumulate=direction > 0)
+    if layer.input_size:
+        product = input_gradient(layer, [own.weight_ih for own in weights], slots, dx)
+        multiply_all([product], INPUT_GRADIENT, layer.precision, device)
+    else:  # one sum over both directions, so that it is rounded once
+        torch.sum(_by_gate(layer, slots), (1, 2), out=_matrix(dx))
 
 
 def room_for_gradients(layer: Layer, record: Tensor, consumes_record: bool) -> Tensor:
     return record if consumes_record else record.new_empty((*record.shape[:2], layer.record.gradient_pitch))
 
 
-def _matrix(data: Tensor, rows: Rows | None) -> Tensor:
-    matrix = data if data.dim() == 2 else data.view(-1, data.shape[-1])
-    return rows.of(matrix) if rows else matrix
+def _matrix(data: Tensor) -> Tensor:
+    return data if data.dim() == 2 else data.view(-1, data.shape[-1])
+
+
+def _by_gate(layer: Layer, record: Tensor) -> Tensor:
+    return record[..., : layer.gate_size].unflatten(2, (layer.cell.gates, -1))
 
 
 def _section(record: Tensor, direction: int, start: int, width: int) -> Tensor:
@@ -60,18 +68,20 @@ def _section(record: Tensor, direction: int, start: int, width: int) -> Tensor:
     return columns(record, direction * pitch + start, width, directions * pitch)
 
 
+class WeightGradients(NamedTuple):
+    """Room for a layer's gradients, and the work that fills it."""
+
+    by_kind: list[dict[str, Tensor]]  # for each direction
+    products: list[Product]
+    summings: list[Summing]
+
+
 def weight_gradients(
-    layer: Layer,
-    wanted: Sequence[Sequence[str]],
-    x: Tensor,
-    record: Tensor,
-    given: LayerGradients,
-    device: Device | None,
-) -> list[dict[str, Tensor]]:
-    """For each direction, the gradients of the wanted kinds of weight."""
+    layer: Layer, wanted: Sequence[Sequence[str]], x: Tensor, record: Tensor, given: LayerGradients
+) -> WeightGradients:
     summed_kinds, parts = ("bias_ih", "bias_hh", *layer.cell.vectors), given.bias_sums
-    summed = None if parts is None else (x.new_empty(parts.shape[1:]), parts)
-    sums = summed[0].view(-1).split_with_sizes(layer.summed_sizes * layer.directions) if summed else ()
+    summings = [] if parts is None else [Summing(x.new_empty(parts.shape[1:]), parts)]
+    sums = summings[0].out.view(-1).split_with_sizes(layer.summed_sizes * layer.directions) if summings else ()
     found: list[dict[str, Tensor]] = [{} for _ in wanted]
     products: list[Product] = []
     for direction, kinds in enumerate(wanted):
@@ -82,19 +92,7 @@ def weight_gradients(
                 factors = gradient_factors(layer, kind, direction, x, record, given.slots)
                 found[direction][kind], own = _matrix_gradient(*factors)
                 products += own
-    is_short = len(x) <= SHORT_ROWS and len(x) * sum(out.numel() for out, _, _ in products) <= SHORT_MULTIPLIES
-    if device and products and is_short and (parts is None or parts.is_contiguous()):
-        from ostinato.kernels.portable.gradients import write_gradients
-
-        write_gradients(products, summed, layer.precision, device)
-        return found
-    for product in products:
-        matmul(*product, layer.precision, transpose_left=True)
-    if summed and layer.dtype == summed[1].dtype:
-        torch.sum(summed[1], 0, out=summed[0])
-    elif summed:
-        summed[0].copy_(summed[1].sum(0))
-    return found
+    return WeightGradients(found, products, summings)
 
 
 def gradient_factors(
@@ -125,4 +123,4 @@ def _matrix_gradient(lefts: list[Tensor], right: Tensor) -> tuple[Tensor, list[P
     widths = [left.shape[1] for left in lefts]
     gradient = right.new_empty((sum(widths), right.shape[1]))
     parts = [gradient] if len(lefts) == 1 else gradient.split_with_sizes(widths)
-    return gradient, [(rows, left, right) for rows, left in zip(parts, lefts, strict=True)]
+    return gradient, [Product(rows, (left,), (right,)) for rows, left in zip(parts, lefts, strict=True)]

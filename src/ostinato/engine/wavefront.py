@@ -4,7 +4,7 @@
     layer 1       0 1 2 3
     layer 0     0 1 2 3        a column is a round: one launch, in which the layers are the scan's directions
 
-Between rounds, a product takes each finished chunk to the next layer.
+Between rounds, one group of products takes each finished chunk to the next layer.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,22 +13,29 @@ import torch
 from torch import Tensor
 
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
-from ostinato.engine.products import room_for_gradients, write_input_gradient, write_input_products
+from ostinato.engine.multiplying import multiply_all
+from ostinato.engine.products import (
+    input_gradient,
+    input_product,
+    room_for_gradients,
+    write_input_gradient,
+    write_input_products,
+)
 from ostinato.layer import Scan, Sweep
 from ostinato.network import Weights
 from ostinato.plan.problem import ceil_div
+from ostinato.product_group import INPUT_GRADIENT, INPUT_PRODUCT
 from ostinato.sequences import Span
 
 
-def _rounds(call: Call, chunks: int, hand_over: Callable[[int, Span], None]) -> Iterator[Span]:
-    """`hand_over(behind, span)` follows a layer's work on a span, where `behind` counts from the leading layer."""
+def _rounds(call: Call, chunks: int, hand_over: Callable[[dict[int, Span]], None]) -> Iterator[Span]:
+    """`hand_over` gets the span that each layer has just finished, by how far that layer is behind the leading one."""
     steps, handovers = call.sequences.steps, call.stack.network.num_layers - 1
     size = ceil_div(steps, chunks)
     for leading in range(0, steps + handovers * size, size):
         yield Span(leading, size)
-        for behind in range(handovers):
-            if 0 <= (first := leading - behind * size) < steps:
-                hand_over(behind, Span(first, min(size, steps - first)))
+        firsts = enumerate(range(leading, leading - handovers * size, -size))
+        hand_over({behind: Span(first, min(size, steps - first)) for behind, first in firsts if 0 <= first < steps})
 
 
 def _carried(call: Call, given: OptionalStates, like: Tensor) -> list[Tensor]:
@@ -51,19 +58,24 @@ def forward(
     scan: Scan, call: Call, x: Tensor, initial: OptionalStates, flat_weights: Sequence[Tensor]
 ) -> tuple[Tensor | None, list[Tensor | None], Saved]:
     stack, sequences, weights = call.stack, call.sequences, _by_layer(call, flat_weights)
-    layers, saves = stack.layers, stack.program.trains
+    layers, saves, device = stack.layers, stack.program.trains, stack.program.device
     # The layers are at different steps, so in inference they share one output and one record.
     distinct, sharers = (len(layers), 1) if saves else (1, len(layers))
     outputs = tuple(x.new_empty(*x.shape[:-1], stack.network.output_size) for _ in range(distinct)) * sharers
     records = tuple(x.new_empty(sequences.rows, 1, layers[0].record_pitch(saves)) for _ in range(distinct)) * sharers
 
-    def hand_over(index: int, span: Span) -> None:
-        rows, above = sequences.rows_in(span), index + 1
-        if call.dropout:
-            call.dropout(outputs[index], index, stack.program.device, rows)
-        write_input_products(layers[above], [weights[above]], outputs[index], records[above], rows)
+    def hand_over(finished: dict[int, Span]) -> None:
+        products = []
+        for index, span in finished.items():
+            rows, above = sequences.rows_in(span), index + 1
+            if call.dropout:
+                call.dropout(outputs[index], index, device, rows)
+            products.append(
+                input_product(layers[above], weights[above].weight_ih, 0, outputs[index], records[above], rows)
+            )
+        multiply_all(products, INPUT_PRODUCT, stack.program.precision, device)
 
-    write_input_products(layers[0], weights[:1], x, records[0])
+    write_input_products(layers[0], weights[:1], x, records[0], device)
     states, rounds = _carried(call, initial, x), _rounds(call, stack.forward.chunks, hand_over)
     scan(Sweep(sequences, weights, 0, states, states, outputs, records, rounds=rounds))
     return (
@@ -85,17 +97,23 @@ def backward(
     consumes_saved: bool,
 ) -> tuple[Tensor | None, list[Tensor | None], list[LayerGradients]]:
     stack, sequences, weights = call.stack, call.sequences, _by_layer(call, flat_weights)
-    layers, x, hidden = stack.layers, saved.inputs[0], saved.inputs[1]
+    layers, x, hidden, device = stack.layers, saved.inputs[0], saved.inputs[1], stack.program.device
     slots = tuple(room_for_gradients(layers[0], record, consumes_saved) for record in saved.records)
     between = hidden.new_empty(hidden.shape)  # the gradient of every output but the last
     given = (between,) * (len(layers) - 1) + (hidden.new_zeros(hidden.shape) if dy is None else dy,)
 
-    def hand_over(behind: int, span: Span) -> None:
-        index = len(layers) - 1 - behind
-        rows = sequences.rows_in(Span(sequences.steps - span.first - span.steps, span.steps))
-        write_input_gradient(layers[index], [weights[index]], slots[index], between, rows)
+    def hand_over(finished: dict[int, Span]) -> None:
+        rows = {
+            len(layers) - 1 - behind: sequences.rows_in(Span(sequences.steps - span.first - span.steps, span.steps))
+            for behind, span in finished.items()
+        }
+        products = [
+            input_gradient(layers[i], [weights[i].weight_ih], slots[i], between, own) for i, own in rows.items()
+        ]
+        multiply_all(products, INPUT_GRADIENT, stack.program.precision, device)
         if call.dropout:
-            call.dropout(between, index - 1, stack.program.device, rows)
+            for index, own in rows.items():
+                call.dropout(between, index - 1, device, own)
 
     states, rounds = _carried(call, final_gradients, x), _rounds(call, stack.backward.chunks, hand_over)
     sums = scan(
@@ -103,7 +121,7 @@ def backward(
     )
     dx = x.new_empty(x.shape) if wants_dx else None
     if dx is not None:
-        write_input_gradient(layers[0], weights[:1], slots[0], dx)
+        write_input_gradient(layers[0], weights[:1], slots[0], dx, device)
     gradients = [LayerGradients(own, sums if sums is None else sums[:, index, None]) for index, own in enumerate(slots)]
     return (
         dx,

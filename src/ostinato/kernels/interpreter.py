@@ -15,3 +15,16 @@ def store_rounded(address: Value, values: Value, mask: Value) -> None:
         rounded = ((values.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
         values = tl.where(values == values, rounded, values)
     tl.store(address, values, mask)
+
+
+def _interpreted_bound(value: Value) -> int:
+    return int(value.handle.data.item())
+
+
+@triton.jit
+def _compiled_bound(value: Value) -> Value:
+    return value
+
+
+# For `range`. Triton 3.6's interpreter cannot make an index of a value with NumPy 2.4, and `while` is not pipelined.
+loop_bound = _interpreted_bound if INTERPRETING else _compiled_bound

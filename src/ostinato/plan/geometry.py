@@ -78,13 +78,14 @@ class Product:
         return max((n for n in lengths if self.warp_tiles * self.warp_chunks >= 4 * n), default=1)
 
     @cached_property
-    def tag_bit(self) -> int:
-        """Of each word of an operand in global memory.
+    def tags_exponent(self) -> bool:
+        """In global memory each word has a tag: an exponent's first bit, which a scale can free, or its last bit."""
+        return self.scaled and self.parts == 1
 
-        Two parts can spare their last bit, and one the first bit of its exponent. Both bits are clear in a scale,
-        which is a power of two or a quiet NaN.
-        """
-        return 1 if self.parts == 2 else 1 << 14
+    @cached_property
+    def tag_bit(self) -> int:
+        """Either is clear in a scale, which is a power of two or a quiet NaN."""
+        return 1 << 14 if self.tags_exponent else 1
 
     @cached_property
     def slice_width(self) -> int:

@@ -11,6 +11,8 @@ TOTAL_REGISTERS, MAX_REGISTERS = 512, 232
 IDLE_REGISTERS = 24  # the fewest that a warpgroup can keep
 STEP = 8  # a warpgroup asks for a multiple of this
 FRAGMENT_REGISTERS = 4
+# What the cell gives up where weights overflow. On an H200's whole GPU that saved 1-4%, but in a cluster it lost.
+CELL_MARGIN = 16
 PRODUCT_MARGIN = 24  # past this, room to spare is worth more to the other roles
 
 
@@ -18,6 +20,8 @@ def with_registers(problem: Problem, stage: Geometry) -> Geometry:
     """The product takes what the others leave, and keeps in shared memory the weights that do not fit."""
     cell, last, working = _cell_needs(problem, stage), _feeder_needs(stage), _product_needs_besides_weights(stage)
     whole_product = FRAGMENT_REGISTERS * stage.product.fragments + working
+    if stage.gather == "global" and 2 * whole_product + cell + last > TOTAL_REGISTERS:
+        cell -= CELL_MARGIN
     doubles_cell = not stage.has_feeder and 2 * (whole_product + cell) <= TOTAL_REGISTERS
     last = cell if doubles_cell else last
     product = min(MAX_REGISTERS, (TOTAL_REGISTERS - cell - last) // (2 * STEP) * STEP)

@@ -40,6 +40,12 @@ class Team:
         return ceil_div(max(stage.shared_bytes(self.max_tiles) for stage in self.stages), 1024)
 
 
+def fusable_input(problem: Problem) -> int:
+    """The input's width if some team could multiply it in the scan, or 0."""
+    can_fuse = not (problem.backward or problem.proj_size) and problem.input_size <= MAX_FUSED_INPUT
+    return problem.input_size if can_fuse else 0
+
+
 @cache
 def possible_teams(problem: Problem, device: Device) -> list[Team]:
     """Every way to hold the weights."""
@@ -52,7 +58,7 @@ def possible_teams(problem: Problem, device: Device) -> list[Team]:
         if problem.backward:
             options.append(((units,), "local", blocks, False))
         else:
-            fusings = (False, True) if 0 < problem.input_size <= MAX_FUSED_INPUT else (False,)
+            fusings = (False, True) if fusable_input(problem) else (False,)
             options += [((units,), "cluster" if blocks > 1 else "local", 1, fused) for fused in fusings]
     if (len(shapes) > 1 or hidden > 128) and not problem.reduced_words:
         widths = combinations(UNITS, repeat=len(shapes))
@@ -100,7 +106,7 @@ def _geometry(
         operand_gates=shape.operand_gates,
         output_warps=8,
         parts=2 if problem.precision == "exact" else 1,
-        scaled=problem.precision != "half" or gather == "global",  # scaling also frees the bit that polling needs
+        scaled=problem.precision != "half",
         register_limit=1 << 30,
     )
     inputs = None

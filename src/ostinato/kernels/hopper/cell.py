@@ -46,12 +46,12 @@ def _publish(link: Fields, block: Block, item: Item, gates: Values, units: Value
     PRODUCT: gl.constexpr = PART.reader.product
     if GEOMETRY.blocks * 16 * GEOMETRY.lane_units > PART.stage.width:  # some lanes have no unit
         gates = [gl.where(units < PART.stage.width, values, 0.0) for values in gates]
-    encoded = encode(gates, GEOMETRY.gather == "global", PRODUCT)
+    encoded = encode(gates, GEOMETRY.gather == "global", PART.format, PRODUCT)
     operand = operand_of(item, GEOMETRY)
     if GEOMETRY.gather == "global":
         first_chunk = block.index // PRODUCT.reducers * len(gates)
         chunks = posted_operand(link.published, block, item, PART.reader) + first_chunk * (PRODUCT.chunk_bytes // 4)
-        post(chunks, encoded, item.step, PRODUCT)
+        post(chunks, encoded, item.step, PART.format, PRODUCT)
     elif GEOMETRY.gather == "cluster":
         # Nobody waits for the last output, and mail must not reach a block that has ended.
         is_awaited = (own_row() < block.tile_rows) & (item.step < block.steps)

@@ -68,19 +68,20 @@ def _tag(number: Value, PRODUCT: gl.constexpr) -> Value:
 
 
 @gluon.jit
-def post(chunks: Value, encoded: Encoded, number: Value, PRODUCT: gl.constexpr) -> None:
+def post(chunks: Value, encoded: Encoded, number: Value, FORMAT: gl.constexpr, PRODUCT: gl.constexpr) -> None:
     """Write this block's chunks to global memory, for the `PRODUCT` that reads them."""
     lane, tag = row_lane(), _tag(number, PRODUCT)
     start, exists = chunks + value_offset(PRODUCT) // 4, has_values(PRODUCT) & (value_offset(PRODUCT) % 4 == 0)
     for gate in gl.static_range(len(encoded.parts)):
         for part in gl.static_range(PRODUCT.parts):
-            words = [word & ~PRODUCT.tag_bit | tag for word in to_words(encoded.parts[gate][part], "f16")]
+            words = [word & ~PRODUCT.tag_bit | tag for word in to_words(encoded.parts[gate][part], FORMAT)]
             ptx.store_relaxed(start + (gate * PRODUCT.chunk_bytes + part * PRODUCT.part_bytes) // 4, words, exists)
-    # A tag in the exponent overwrites a bit of infinities and NaNs, so the scale carries those.
-    scale = gl.where(encoded.peak < TOO_LARGE, encoded.inverse_scale, NOT_A_NUMBER) | tag
-    ptx.store_relaxed(
-        chunks + (lane * PRODUCT.chunk_bytes + scale_offset(PRODUCT)) // 4, (scale,), lane < len(encoded.parts)
-    )
+    if PRODUCT.scaled:
+        # A tag in the exponent overwrites a bit of infinities and NaNs, so the scale carries those.
+        scale = gl.where(encoded.peak < TOO_LARGE, encoded.inverse_scale, NOT_A_NUMBER) | tag
+        ptx.store_relaxed(
+            chunks + (lane * PRODUCT.chunk_bytes + scale_offset(PRODUCT)) // 4, (scale,), lane < len(encoded.parts)
+        )
 
 
 @gluon.jit

@@ -57,7 +57,7 @@ def feed_inputs(args: Fields, block: Block, PART: gl.constexpr) -> None:
     loaded = _load_input(args, block, item, PART)
     while item.step < block.steps:
         operand, freed = fed_operand_of(item, block, PART.geometry)
-        encoded = encode(release(loaded, PART.stage.dtype), False, PRODUCT)
+        encoded = encode(release(loaded, PART.stage.dtype), False, PART.format, PRODUCT)
         item = after(item, block, zero, 1)
         loaded = _load_input(args, block, item, PART)
         ptx.await_phase(freed, operand.parity ^ 1)

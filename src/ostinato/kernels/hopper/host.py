@@ -24,7 +24,7 @@ from ostinato.layer import Layer, Sweep
 from ostinato.plan import Device, HopperPlan, Problem
 from ostinato.plan.geometry import TILE_ROWS, Geometry
 from ostinato.plan.problem import ceil_div
-from ostinato.plan.teams import Team
+from ostinato.plan.teams import Team, fusable_input
 from ostinato.sequences import Span
 
 PREFETCHED_ITEMS = 8  # about 4 microseconds ahead, several times the latency of memory
@@ -84,12 +84,16 @@ class Spread(NamedTuple):
 
 
 @cache
-def _kernels(stages: tuple[Stage, ...], team: Team, device: Device) -> tuple[Packer, Kernel]:
-    parts = tuple(Part(stage, team.stages[index], team.stages[index - 1]) for index, stage in enumerate(stages))
-    matrices = [part.matrix for part in parts] + [part.input_matrix for part in parts if part.stage.input_size]
+def _kernel(parts: tuple[Part, ...], team: Team, device: Device) -> Kernel:
     options = {"num_warps": 16, "maxnreg": 128, "launch_cooperative_grid": team.is_global}
-    scan = Kernel(hopper_scan, Parts(parts, len(parts), team.shared_kilobytes), device, team.cluster, **options)
-    return Packer(tuple(matrices), stages[0].directions, device), scan
+    return Kernel(hopper_scan, Parts(parts, len(parts), team.shared_kilobytes), device, team.cluster, **options)
+
+
+@cache
+def _packer(parts: tuple[Part, ...], fusable_size: int, device: Device) -> Packer:
+    stage, matrices = parts[0].stage, tuple(part.matrix for part in parts)
+    inputs = (replace(matrices[0], operand_width=fusable_size),) if fusable_size else ()
+    return Packer(matrices + inputs, len(parts) + bool(stage.input_size), stage.directions, device)
 
 
 class HopperScan:
@@ -100,7 +104,9 @@ class HopperScan:
         self.stages = stages_of(layer, problem, device, plan.fuses_input)
         if (geometry := plan.team.stages[0]).partials_bytes:
             self.stages = (replace(self.stages[0], reduce=reduce_in_cluster, block_units=geometry.units),)
-        self.packer, self.kernel = _kernels(self.stages, plan.team, device)
+        geometries = plan.team.stages
+        parts = tuple(Part(stage, geometries[index], geometries[index - 1]) for index, stage in enumerate(self.stages))
+        self.packer, self.kernel = _packer(parts, fusable_input(problem), device), _kernel(parts, plan.team, device)
 
     def __call__(self, sweep: Sweep) -> Tensor | None:
         plan, where = self.plan, sweep.weights[0].weight_hh.device

@@ -25,21 +25,29 @@ def _times(values: Values, scale: Value) -> Values:
 
 
 @gluon.jit
-def _high_part(value: Value, IS_TAGGED: gl.constexpr) -> Value:
-    high = value.to(gl.float16)
-    if IS_TAGGED:  # the tag will take the last bit, so the low part must make up for it
-        high = (high.to(gl.int16, bitcast=True) & -2).to(gl.float16, bitcast=True)
-    return high.to(gl.float32)
+def _sparing_last_bit(value: Value, FORMAT: gl.constexpr) -> Value:
+    """The nearest 16-bit value whose last bit is clear. A NaN would wrap around."""
+    DTYPE: gl.constexpr = gl.bfloat16 if FORMAT == "bf16" else gl.float16
+    bits = value.to(DTYPE, fp_downcast_rounding="rtz").to(gl.int16, bitcast=True)
+    return gl.where(value == value, (bits + 1 & -2).to(DTYPE, bitcast=True).to(gl.float32), value)
 
 
 @gluon.jit
-def _split(values: Values, IS_TAGGED: gl.constexpr) -> Values:
-    highs = [_high_part(value, IS_TAGGED) for value in values]
-    return highs if IS_TAGGED else values, [value - _high_part(value, IS_TAGGED) for value in values]
+def _parts(values: Values, SPARES_BIT: gl.constexpr, FORMAT: gl.constexpr, PRODUCT: gl.constexpr) -> Values:
+    """A word's last bit belongs to the first of its two values."""
+    highs, lows = (), ()
+    for index in gl.static_range(len(values)):
+        high = values[index]
+        if SPARES_BIT and index % 2 == 0:
+            is_first = row_lane() * len(values) % 2 == 0
+            high = gl.where(is_first, _sparing_last_bit(high, FORMAT), high)
+        highs += (high,)
+        lows += (values[index] - high.to(gl.float16).to(gl.float32),)
+    return (highs, lows)[: PRODUCT.parts]
 
 
 @gluon.jit
-def encode(tensors: Values, IS_TAGGED: gl.constexpr, PRODUCT: gl.constexpr) -> Encoded:
+def encode(tensors: Values, IS_TAGGED: gl.constexpr, FORMAT: gl.constexpr, PRODUCT: gl.constexpr) -> Encoded:
     """Scale each sequence by itself, so that neither its range nor a NaN in it matters to the others."""
     chunks = [to_lane_values(tensor.to(gl.float32)) for tensor in tensors]
     peak, inverse = gl.to_tensor(0), gl.to_tensor(0.0)
@@ -49,9 +57,9 @@ def encode(tensors: Values, IS_TAGGED: gl.constexpr, PRODUCT: gl.constexpr) -> E
             for index in gl.static_range(len(chunks[0])):
                 peak = gl.maximum(peak, magnitude(chunks[chunk][index]))
         peak = max_in_row(peak)
-        scale, inverse = scales_for(peak, TAGGABLE_TOP if IS_TAGGED and PRODUCT.parts == 1 else WIDE_TOP)
+        scale, inverse = scales_for(peak, TAGGABLE_TOP if IS_TAGGED and PRODUCT.tags_exponent else WIDE_TOP)
         chunks = [_times(values, scale) for values in chunks]
-    parts = [_split(values, IS_TAGGED) if PRODUCT.parts == 2 else (values,) for values in chunks]
+    parts = [_parts(values, IS_TAGGED and not PRODUCT.tags_exponent, FORMAT, PRODUCT) for values in chunks]
     return Encoded(parts, peak, inverse.to(gl.int32, bitcast=True))
 
 

@@ -129,11 +129,13 @@ Packed = tuple[Tensor, Tensor | None]  # the values, and each result's inverse s
 class Packer:
     """Packs one or two matrices of each direction, afresh on every call: they may have changed."""
 
-    def __init__(self, shapes: tuple[Matrix, ...], directions: int, device: Device) -> None:
-        self.shapes = shapes
+    def __init__(self, shapes: tuple[Matrix, ...], used: int, directions: int, device: Device) -> None:
+        """A second shape may go unused, so that plans share a kernel whether or not they fuse the input."""
+        self.kernel = _kernel(Matrices(shapes[0], shapes[1] if len(shapes) > 1 else None), device)
+        self.copies = 1 + len(shapes) - used
+        self.shapes = shapes = shapes[:used]
         self.rows = [directions * shape.gates * shape.padded_width for shape in shapes]
         self.grid = (sum(shape.programs for shape in shapes), directions, 1)
-        self.kernel = _kernel(Matrices(shapes[0], shapes[1] if len(shapes) > 1 else None), device)
 
     def __call__(self, matrices: tuple[tuple[Tensor, ...], ...]) -> tuple[Packed, ...]:
         like = matrices[0][0]
@@ -143,7 +145,7 @@ class Packer:
             else (like.new_empty(rows * shape.row_values), None)
             for shape, rows in zip(self.shapes, self.rows, strict=True)
         )
-        self.kernel(self.grid, like.device, matrices, packed)
+        self.kernel(self.grid, like.device, matrices * self.copies, packed * self.copies)
         return packed
 
 

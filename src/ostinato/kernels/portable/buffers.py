@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from ostinato.kernels.portable.parts import Part
+from ostinato.kernels.portable.product import TF32_LIFT
 from ostinato.kernels.sweeps.stage import Stage
 from ostinato.layer import Sweep
-
-# Tensor cores truncate to TF32. This factor adds half of its last place on average, so that truncating rounds.
-TF32_LIFT = 1 + 0.72 * 2**-11
 
 
 @cache
@@ -31,4 +29,4 @@ def write_first_operand(part: Part, sweep: Sweep, buffer: Tensor) -> None:
     stage, depth = part.stage, part.stage.shape.depth
     if stage.opens and not stage.backward and sweep.entering[0] is not None:
         initial = sweep.entering[0].view(-1, sweep.sequences.batch, depth).narrow(0, sweep.first_slot, stage.directions)
-        torch.mul(initial, TF32_LIFT if part.rounds_published else 1.0, out=buffer[..., :depth])
+        torch.mul(initial, TF32_LIFT.value if part.rounds_published else 1.0, out=buffer[..., :depth])

@@ -13,6 +13,9 @@ from ostinato.kernels.constants import Constants
 from ostinato.kernels.values import Value, Values
 from ostinato.layer import Precision
 
+# Tensor cores truncate to TF32. This factor adds half of its last place on average, so that truncating rounds.
+TF32_LIFT = tl.constexpr(1 + 0.72 * 2**-11)
+
 
 @dataclass(frozen=True, repr=False)
 class Arithmetic(Constants):

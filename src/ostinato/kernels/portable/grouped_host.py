@@ -1,0 +1,95 @@
+"""Launching a group of small products."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from math import gcd
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ostinato.kernels.launch import Kernel
+from ostinato.kernels.portable.grouped import SUMMED_TILE, grouped_products
+from ostinato.kernels.portable.product import Arithmetic
+from ostinato.plan import Device
+from ostinato.plan.grouped import GroupPlan, GroupTile
+from ostinato.plan.problem import ceil_div, next_power_of_two
+from ostinato.product_group import Form, Product, Summing
+from ostinato.sequences import Rows
+
+FEWEST_SLOTS = 4  # a list of jobs is padded to a power of two, since its length is part of a compilation
+
+Entry = TypeVar("Entry")
+
+
+class Job(NamedTuple):
+    """One term of one result."""
+
+    out: Tensor
+    left: Tensor
+    right: Tensor
+    out_pitch: int
+    left_pitch: int
+    right_pitch: int
+    height: int
+    width: int
+    depth: int
+    first_row: int
+    run_length: int
+    run_stride: int
+
+
+@dataclass(frozen=True, repr=False)
+class Launch(Arithmetic):
+    tile: GroupTile
+    transposes_left: bool
+    transposes_right: bool
+    # Alignments, in elements, of every row's start and end.
+    out: int
+    left: int
+    right: int
+
+
+@cache
+def _kernel(launch: Launch, device: Device) -> Kernel:
+    return Kernel(grouped_products, launch, device, num_warps=4, num_stages=4)
+
+
+def _alignment(matrices: Iterable[Tensor]) -> int:
+    return min(gcd(16 // matrix.itemsize, matrix.stride(0), matrix.shape[1]) for matrix in matrices)
+
+
+def _padded(entries: list[Entry], slots: int) -> tuple[Entry, ...] | None:
+    return (*entries, *entries[-1:] * (slots - len(entries))) or None
+
+
+def _job(product: Product, term: int, out: Tensor, form: Form) -> Job:
+    left, right, rows = product.lefts[term], product.rights[term], product.rows or Rows(0, len(product.out))
+    pitches = out.stride(0), left.stride(0), right.stride(0)
+    return Job(out, left, right, *pitches, *product.sizes(form), rows.first, rows.length, rows.stride)
+
+
+def launch_group(
+    products: Sequence[Product], summings: Sequence[Summing], form: Form, plan: GroupPlan, device: Device
+) -> None:
+    """A split contraction leaves float32 parts, which a second launch adds in a fixed order."""
+    outs = [product.out for product in products]
+    if plan.splits > 1:
+        outs = [out.new_empty(plan.splits * len(out), out.shape[1], dtype=torch.float32) for out in outs]
+    pairs, terms = list(zip(products, outs, strict=True)), range(len(products[0].lefts))
+    slots = max(FEWEST_SLOTS, next_power_of_two(max(len(products), len(summings))))
+    jobs = tuple(_padded([_job(own, term, out, form) for own, out in pairs], slots) for term in terms)
+    factors = [own.lefts[0] for own in products], [own.rights[0] for own in products]
+    alignments = map(_alignment, (outs, *factors))
+    kernel = _kernel(Launch(plan.precision, device.backend, plan.tile, *form, *alignments), device)
+
+    def launch(multiplied: Sequence[Product], summed: Sequence[Summing], splits: int) -> None:
+        tiles = [plan.tile.count(*product.sizes(form)[:2]) for product in multiplied]
+        tiles += [ceil_div(out.numel(), SUMMED_TILE.value) for out, _ in summed]
+        sums = _padded([(out, parts, parts.stride(0), len(parts), out.numel()) for out, parts in summed], slots)
+        kernel((max(tiles), len(tiles), splits), outs[0].device, jobs, sums, len(multiplied))
+
+    launch(products if plan.splits else (), summings, max(1, plan.splits))
+    if plan.splits > 1:
+        launch((), [Summing(own.out, out.view(plan.splits, -1)) for own, out in pairs], 1)

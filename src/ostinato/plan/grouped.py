@@ -1,0 +1,63 @@
+"""Whether some products outside the time loop share one plain-Triton launch, or each is a call of cuBLAS.
+
+The predictions are fitted to 358 timings on an H200 (24% error).
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from ostinato.layer import Precision
+from ostinato.plan.problem import Device, ceil_div
+from ostinato.product_group import Form
+
+# What the launch may take of the GPU, in microseconds, for each library call that it saves. A small one takes about 5,
+# and 25 or more of the host. cuBLAS too is slower on rows that are not multiples of 16 bytes.
+ALLOWANCE, UNALIGNED_ALLOWANCE = 10.0, 15.0
+
+PIECE_MICROSECONDS = {"half": 0.14, "tf32": 0.25, "exact": 0.38}  # of one tile's depth
+UNALIGNED_SLOWDOWN = {"half": 2.7, "tf32": 1.45, "exact": 1.45}
+SPLIT_BLOCKS = 3  # for each processor
+# Up to this depth cuBLAS often leaves TF32 unused, and a ReLU after the product would magnify the difference.
+MAX_EXACT_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class GroupTile:
+    height: int
+    width: int = 64
+    depth: int = 32
+
+    def count(self, height: int, width: int) -> int:
+        return ceil_div(height, self.height) * ceil_div(width, self.width)
+
+
+class GroupPlan(NamedTuple):
+    tile: GroupTile
+    precision: Precision
+    splits: int  # of the contraction; 0 leaves the products to cuBLAS, and the launch only sums
+
+
+@lru_cache(maxsize=4096)
+def group_plan(
+    sizes: tuple[tuple[int, int, int], ...], terms: int, sums: int, form: Form, precision: Precision, device: Device
+) -> GroupPlan:
+    """`sizes` has each product's height, width and depth."""
+    # From 64 rows on Triton uses wgmma, whose TF32 form needs each piece to pass through shared memory twice.
+    tile, vector = (GroupTile(64), 8) if precision == "half" else (GroupTile(32), 4)
+    tiles, depth = sum(tile.count(height, width) for height, width, _ in sizes), sizes[0][2]
+    if precision == "tf32" and form.transposes_right and depth <= MAX_EXACT_DEPTH:
+        precision = "exact"
+    has_odd_factors = any(row % vector for own in sizes for row in form.row_lengths(*own))
+    piece = PIECE_MICROSECONDS[precision] * (UNALIGNED_SLOWDOWN[precision] if has_odd_factors else 1)
+
+    def microseconds(splits: int) -> float:
+        pieces, crowding = terms * ceil_div(depth, tile.depth * splits), 0.76 * tiles * splits / device.processors
+        return 2.4 + 3.7 * (splits > 1) + piece * (pieces + 2.3) * (1 + crowding)
+
+    # Elsewhere than in a weight gradient, a second launch would cost the host as much as cuBLAS does.
+    most = min(SPLIT_BLOCKS * device.processors // tiles, depth // (2 * tile.depth)) if form.transposes_left else 1
+    splits = min(1, max(1, most), key=microseconds)
+    is_odd = has_odd_factors or any(width % vector for _, width, _ in sizes)
+    allowed = (len(sizes) * terms + sums) * (UNALIGNED_ALLOWANCE if is_odd else ALLOWANCE)
+    return GroupPlan(tile, precision, splits if microseconds(splits) < allowed else 0)
