@@ -124,12 +124,24 @@ def padded_shape(x: Tensor, batch_major: bool) -> tuple[int, tuple[int, ...]]:
     return steps, batch_shape
 
 
+def checked_masks(
+    lengths: Any, resets: Any, steps: int, batch_shape: tuple[int, ...], x: Tensor, has_values: bool = True
+) -> tuple[Tensor | None, Tensor | None]:
+    """Either may be None. Without `has_values`, as under a transform, the lengths' bounds are checked later."""
+    resets = None if resets is None else _checked_resets(resets, x)
+    if lengths is not None:
+        lengths = (
+            checked_lengths(lengths, steps, batch_shape, x) if has_values else _shaped_lengths(lengths, batch_shape)
+        )
+    return lengths, resets
+
+
 def checked_lengths(lengths: Any, steps: int, batch_shape: tuple[int, ...], x: Tensor) -> Tensor:
     """As int64 [batch] beside the input."""
-    return bounded_lengths(shaped_lengths(lengths, batch_shape), steps, x.device)
+    return bounded_lengths(_shaped_lengths(lengths, batch_shape), steps, x.device)
 
 
-def shaped_lengths(lengths: Any, batch_shape: tuple[int, ...]) -> Tensor:
+def _shaped_lengths(lengths: Any, batch_shape: tuple[int, ...]) -> Tensor:
     """As int64 [batch]. This reads no values."""
     if not isinstance(lengths, Tensor):
         try:
@@ -159,7 +171,7 @@ def bounded_lengths(lengths: Tensor, steps: int, where: torch.device) -> Tensor:
     return bounded
 
 
-def checked_resets(resets: Any, x: Tensor) -> Tensor:
+def _checked_resets(resets: Any, x: Tensor) -> Tensor:
     """As a bool tensor. Any value but zero counts as true."""
     require_tensor("resets", resets)
     if resets.shape != x.shape[:-1]:

@@ -22,7 +22,7 @@ INPUT_PRODUCT, INPUT_GRADIENT, WEIGHT_GRADIENT = Form(False, True), Form(False, 
 class Product(NamedTuple):
     """`out` is the sum of `left @ right` over pairs of one shape. Every matrix has contiguous rows."""
 
-    out: Tensor
+    out: Tensor  # of a weight gradient, contiguous
     lefts: tuple[Tensor, ...]
     rights: tuple[Tensor, ...]
     rows: Rows | None = None  # of `out` and the lefts, if not all

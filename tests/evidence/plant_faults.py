@@ -121,11 +121,11 @@ FAULTS = [
         "tests/test_tape.py",
     ),
     Fault(
-        "one launch of weight gradients stops after its first rows",
-        "kernels/portable/gradients.py",
-        "add_product(sums, left, right, LAUNCH), start + DEPTH",
-        "add_product(sums, left, right, LAUNCH), job.depth",
-        EXCHANGE,
+        "the parts of a split product overlap",
+        "kernels/portable/grouped.py",
+        "tl.minimum(first + share, depth)",
+        "depth",
+        "tests/test_grouped.py",
     ),
     Fault(
         "one block's partial sums are added for every block's",

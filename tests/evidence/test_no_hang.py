@@ -95,6 +95,12 @@ def test_a_plan_that_wants_more_than_there_is_gives_way(variant, batch, enlarged
 
 
 @pytest.mark.wave("medium")
+def test_a_replayed_call_takes_the_next_plan_in_a_context_with_few_processors():
+    child = run_python("from support.faults import run_on_few_processors; run_on_few_processors()", timeout=150)
+    assert child.returncode == 0, child.stderr[-2000:]
+
+
+@pytest.mark.wave("medium")
 def test_the_call_after_running_out_of_memory_works():
     child = run_python("from support.faults import run_out_of_memory; run_out_of_memory()", timeout=120)
     assert child.returncode == 0, child.stderr[-2000:]

@@ -29,9 +29,7 @@ def test_the_sanitizer_reports_nothing(tool, families):
     if not names:
         pytest.skip("needs a Hopper GPU")
     child = sanitize(tool, run_calls, names)
-    if "overflow of tracked cuda::barrier structures" in child.stdout:
-        pytest.skip("compute-sanitizer lost track of the barriers, and says that its results may be wrong")
-    if child.returncode or FINISHED not in child.stdout:
+    if child.returncode or FINISHED not in child.stdout or "overflow of tracked" in child.stdout:
         pytest.fail(summary(child), pytrace=False)
 
 

@@ -10,7 +10,8 @@ import torch
 
 from ostinato.choice import Choice
 from ostinato.plan.geometry import TILE_ROWS
-from support.cases import Trial, assert_identical
+from ostinato.tape import RUNS_BEFORE_RECORDING
+from support.cases import Case, Trial, assert_identical
 from support.standard import BY_NAME, LONG_STACK, families_here, standard_case, watching_launches
 
 CONTROL_PASSED = "the sound launch passed"
@@ -79,3 +80,19 @@ def run_out_of_memory():
             torch.cuda.set_per_process_memory_fraction(1.0)
             assert_identical(trial.run(choice), wanted)
         assert errors, f"{case} never ran out of memory"
+
+
+def run_on_few_processors(processors=16):
+    """A green context owns only some. The calls' tapes are recorded outside it."""
+    cases = [Case(tf32=True, hidden_size=hidden, batch=40, steps=9, layers=2, device="cuda") for hidden in (512, 768)]
+    trials = [Trial(case) for case in cases]
+    for trial in trials * (RUNS_BEFORE_RECORDING + 2):
+        trial.run(Choice())
+    before = [str(trial.explain(Choice())) for trial in trials]
+    torch.cuda.synchronize()
+    context = torch.cuda.GreenContext.create(processors, 0)
+    with torch.cuda.stream(context.Stream()):
+        for trial in trials:
+            trial.check(Choice())
+        torch.cuda.synchronize()
+    assert before != [str(trial.explain(Choice())) for trial in trials]

@@ -75,7 +75,7 @@ def sanitize(tool, function, names, *options, timeout=110):
     command += ["timeout", "--kill-after=5", str(timeout)]  # it also ends the process that the tool has started
     command += ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--print-limit", "100000", *options]
     command += ["--report-api-errors", "no", "--show-backtrace", "no"]
-    command += ["--num-cuda-barriers", "256"] * (tool == "synccheck")  # it cannot count barriers made in inline PTX
+    command += ["--num-cuda-barriers", "4096"] * (tool == "synccheck")  # it cannot count barriers made in inline PTX
     command += [word for name in sorted(kernels) for word in ("--kernel-name", f"kns={name}")]
     command += [sys.executable, "-c", f"from support.sanitizing import *; {function.__name__}({names})"]
     child = run_python(f"import os; os.execvp('env', {command})")

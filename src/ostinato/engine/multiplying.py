@@ -41,7 +41,8 @@ def multiply_all(
 def _by_library(products: Sequence[Product], form: Form, precision: Precision, summings: Sequence[Summing]) -> None:
     for out, lefts, rights, rows in products:
         for term, (left, right) in enumerate(zip(lefts, rights, strict=True)):
-            matmul(*(rows.of(own) if rows else own for own in (out, left)), right, precision, *form, term > 0)
+            result, factor = (rows.of(out), rows.of(left)) if rows else (out, left)
+            matmul(result, factor, right, precision, *form, term > 0)
     for out, parts in summings:
         if out.dtype == parts.dtype:
             torch.sum(parts, 0, out=out)

@@ -16,6 +16,7 @@ from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.loop import LoopScan
 from ostinato.engine.multiplying import multiply_all
 from ostinato.engine.products import room_for_gradients, weight_gradients, write_input_gradient, write_input_products
+from ostinato.errors import DoesNotFitError
 from ostinato.internals import dispatch_mode_count
 from ostinato.layer import Scan, Sweep
 from ostinato.matmul import pytorch_would_round
@@ -35,7 +36,12 @@ def _taped(phase: Phase) -> Phase:
         # A dispatch mode, such as selective checkpointing, expects the same operations on every run.
         if like.is_meta or keywords or not call.stack.program.device or dispatch_mode_count():
             return phase(call, data, *arguments, **keywords)
-        return call.stack.tapes[phase, like.get_device()].run(phase, call, data, *arguments)
+        try:
+            return call.stack.tapes[phase, like.get_device()].run(phase, call, data, *arguments)
+        except DoesNotFitError:
+            # A replay in a smaller context. Backward's layers have one plan, so it has overwritten no record yet.
+            call.stack.tapes.clear()
+            return phase(call, data, *arguments)
 
     return cast(Phase, run)
 

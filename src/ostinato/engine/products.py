@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,25 +18,31 @@ from ostinato.product_group import INPUT_GRADIENT, INPUT_PRODUCT, Product, Summi
 from ostinato.sequences import Rows
 
 
-def input_product(
-    layer: Layer, matrix: Tensor, direction: int, x: Tensor, record: Tensor, rows: Rows | None = None
-) -> Product:
-    return Product(_section(record, direction, 0, layer.gate_size), (_matrix(x),), (matrix,), rows)
+def input_products(
+    layer: Layer, weights: Sequence[Weights], x: Tensor, record: Tensor, rows: Rows | None = None
+) -> list[Product]:
+    """One for each direction."""
+    return [
+        Product(gates, (_matrix(x),), (matrix,), rows) for gates, matrix in _gates_and_matrices(layer, weights, record)
+    ]
 
 
 def input_gradient(
-    layer: Layer, matrices: Sequence[Tensor], slots: Tensor, dx: Tensor, rows: Rows | None = None
+    layer: Layer, weights: Sequence[Weights], slots: Tensor, dx: Tensor, rows: Rows | None = None
 ) -> Product:
-    lefts = tuple(_section(slots, direction, 0, layer.gate_size) for direction in range(len(matrices)))
-    return Product(_matrix(dx), lefts, tuple(matrices), rows)
+    lefts, rights = zip(*_gates_and_matrices(layer, weights, slots), strict=True)
+    return Product(_matrix(dx), lefts, rights, rows)
+
+
+def _gates_and_matrices(layer: Layer, weights: Sequence[Weights], record: Tensor) -> list[tuple[Tensor, Any]]:
+    return [(_section(record, direction, 0, layer.gate_size), own.weight_ih) for direction, own in enumerate(weights)]
 
 
 def write_input_products(
     layer: Layer, weights: Sequence[Weights], x: Tensor, record: Tensor, device: Device | None
 ) -> None:
     if layer.input_size:
-        products = [input_product(layer, own.weight_ih, index, x, record) for index, own in enumerate(weights)]
-        multiply_all(products, INPUT_PRODUCT, layer.precision, device)
+        multiply_all(input_products(layer, weights, x, record), INPUT_PRODUCT, layer.precision, device)
     else:
         _by_gate(layer, record).copy_(_matrix(x)[:, None, None])
 
@@ -45,8 +51,7 @@ def write_input_gradient(
     layer: Layer, weights: Sequence[Weights], slots: Tensor, dx: Tensor, device: Device | None
 ) -> None:
     if layer.input_size:
-        product = input_gradient(layer, [own.weight_ih for own in weights], slots, dx)
-        multiply_all([product], INPUT_GRADIENT, layer.precision, device)
+        multiply_all([input_gradient(layer, weights, slots, dx)], INPUT_GRADIENT, layer.precision, device)
     else:  # one sum over both directions, so that it is rounded once
         torch.sum(_by_gate(layer, slots), (1, 2), out=_matrix(dx))
 

@@ -16,7 +16,7 @@ from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.multiplying import multiply_all
 from ostinato.engine.products import (
     input_gradient,
-    input_product,
+    input_products,
     room_for_gradients,
     write_input_gradient,
     write_input_products,
@@ -70,9 +70,7 @@ def forward(
             rows, above = sequences.rows_in(span), index + 1
             if call.dropout:
                 call.dropout(outputs[index], index, device, rows)
-            products.append(
-                input_product(layers[above], weights[above].weight_ih, 0, outputs[index], records[above], rows)
-            )
+            products += input_products(layers[above], [weights[above]], outputs[index], records[above], rows)
         multiply_all(products, INPUT_PRODUCT, stack.program.precision, device)
 
     write_input_products(layers[0], weights[:1], x, records[0], device)
@@ -107,9 +105,7 @@ def backward(
             len(layers) - 1 - behind: sequences.rows_in(Span(sequences.steps - span.first - span.steps, span.steps))
             for behind, span in finished.items()
         }
-        products = [
-            input_gradient(layers[i], [weights[i].weight_ih], slots[i], between, own) for i, own in rows.items()
-        ]
+        products = [input_gradient(layers[i], [weights[i]], slots[i], between, own) for i, own in rows.items()]
         multiply_all(products, INPUT_GRADIENT, stack.program.precision, device)
         if call.dropout:
             for index, own in rows.items():

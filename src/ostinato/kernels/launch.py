@@ -1,6 +1,7 @@
 """Compiling and launching, with every question about Triton's version."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from ostinato.plan import Device
 from ostinato.tape import Fresh, call_with_tensors, current_recorder
 
 block_barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # renamed in Triton 3.7
+
+REFUSALS = ("too many blocks in cooperative launch",)
 
 Grid = tuple[int, int, int]
 
@@ -74,17 +77,13 @@ class Kernel:
         if is_rehearsal:
             return _skip
         stream, recorder = Fresh(current_stream, where.index), current_recorder()
+        run = partial(_run_if_resident, compiled.run) if self.is_cooperative or self.cluster > 1 else compiled.run
         stream_now, handles = stream(), (compiled.function, compiled.packed_metadata, None, None, None)
 
         def launch(*last: Any) -> None:
-            try:
-                compiled.run(*grid, stream_now, *handles, *values, *last, None)
-            except RuntimeError as error:
-                if "too many blocks in cooperative launch" in str(error):  # a context may own only some processors
-                    raise DoesNotFitError(str(error)) from error
-                raise
+            run(*grid, stream_now, *handles, *values, *last, None)
             if recorder:
-                recorder.note(compiled.run, (*grid, stream, *handles, *arguments, *last, None))
+                recorder.note(run, (*grid, stream, *handles, *arguments, *last, None))
 
         return launch
 
@@ -124,6 +123,16 @@ class Kernel:
                 raise DoesNotFitError(f"the device cannot hold a cluster of {self.cluster} blocks")
             require_cluster(compiled, self.cluster)
         return compiled, resident_blocks
+
+
+def _run_if_resident(run: Callable[..., Any], *arguments: Any) -> None:
+    """A context may own only some of the processors, which only a launch finds out."""
+    try:
+        run(*arguments)
+    except RuntimeError as error:
+        if any(refusal in str(error) for refusal in REFUSALS):
+            raise DoesNotFitError(str(error)) from error
+        raise
 
 
 def _skip(*arguments: Any) -> None:

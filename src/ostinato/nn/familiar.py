@@ -70,11 +70,8 @@ def run_if_familiar(
 
 
 def _with_masks(call: Call, x: Tensor, lengths: Any = None, resets: Any = None) -> Call:
-    if resets is not None:
-        resets = checks.addressable(checks.checked_resets(resets, x))
-    if lengths is not None:
-        lengths = checks.checked_lengths(lengths, call.sequences.steps, call.state_shape[1:], x)
-    return call._replace(sequences=call.sequences._replace(lengths=lengths, resets=resets))
+    lengths, resets = checks.checked_masks(lengths, resets, call.sequences.steps, call.state_shape[1:], x)
+    return call._replace(sequences=call.sequences._replace(lengths=lengths, resets=checks.addressable(resets)))
 
 
 def _plain_call(

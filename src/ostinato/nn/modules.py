@@ -240,10 +240,7 @@ class SequenceModule(nn.RNNBase):
         else:
             batch_major = self.batch_first and x.dim() == 3
             steps, batch_shape = checks.padded_shape(x, batch_major)
-            resets = None if resets is None else checks.checked_resets(resets, x)
-            if lengths is not None:
-                lengths = checks.shaped_lengths(lengths, batch_shape)
-                lengths = lengths if transformed else checks.bounded_lengths(lengths, steps, x.device)
+            lengths, resets = checks.checked_masks(lengths, resets, steps, batch_shape, x, not transformed)
             # Transforms take only time-major data.
             if batch_major and (transformed or (not x.is_contiguous() and x.transpose(0, 1).is_contiguous())):
                 x, resets = x.transpose(0, 1), None if resets is None else resets.T

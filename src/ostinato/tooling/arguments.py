@@ -43,9 +43,7 @@ def request_from(
     )
     initial[: len(states)] = states
     checks.check_states(initial, state_shape, x, network)
-    if lengths is not None:
-        lengths = checks.shaped_lengths(lengths, batch_shape)
-        lengths = lengths if is_symbolic else checks.bounded_lengths(lengths, steps, x.device)
-    resets = None if resets is None else checks.checked_resets(resets, x).contiguous()
+    lengths, resets = checks.checked_masks(lengths, resets, steps, batch_shape, x, not is_symbolic)
+    resets = None if resets is None else resets.contiguous()
     sequences = Sequences.padded(steps, batch_shape[0] if batch_shape else 1, batch_major, lengths, resets)
     return Request(network, sequences, x, initial, weights, state_shape, dropout, True, batch_major)

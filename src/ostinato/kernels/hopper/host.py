@@ -89,13 +89,6 @@ def _kernel(parts: tuple[Part, ...], team: Team, device: Device) -> Kernel:
     return Kernel(hopper_scan, Parts(parts, len(parts), team.shared_kilobytes), device, team.cluster, **options)
 
 
-@cache
-def _packer(parts: tuple[Part, ...], fusable_size: int, device: Device) -> Packer:
-    stage, matrices = parts[0].stage, tuple(part.matrix for part in parts)
-    inputs = (replace(matrices[0], operand_width=fusable_size),) if fusable_size else ()
-    return Packer(matrices + inputs, len(parts) + bool(stage.input_size), stage.directions, device)
-
-
 class HopperScan:
     def __init__(self, layer: Layer, problem: Problem, plan: HopperPlan, device: Device) -> None:
         self.layer = layer
@@ -106,7 +99,11 @@ class HopperScan:
             self.stages = (replace(self.stages[0], reduce=reduce_in_cluster, block_units=geometry.units),)
         geometries = plan.team.stages
         parts = tuple(Part(stage, geometries[index], geometries[index - 1]) for index, stage in enumerate(self.stages))
-        self.packer, self.kernel = _packer(parts, fusable_input(problem), device), _kernel(parts, plan.team, device)
+        self.kernel = _kernel(parts, plan.team, device)
+        matrices = tuple(part.matrix for part in parts)
+        if input_size := fusable_input(problem):
+            matrices += (replace(matrices[0], operand_width=input_size),)
+        self.packer = Packer(matrices, layer.directions, device)
 
     def __call__(self, sweep: Sweep) -> Tensor | None:
         plan, where = self.plan, sweep.weights[0].weight_hh.device

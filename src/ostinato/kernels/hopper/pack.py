@@ -53,6 +53,12 @@ class Matrix(Constants):
         return self.parts * self.operand_gates * self.padded_depth
 
     @cached_property
+    def packed_sizes(self) -> tuple[int, int]:
+        """Of a direction's values and of its scales, in 16-bit words. Both are multiples of 16 bytes."""
+        rows = self.gates * self.padded_width
+        return rows * self.row_values, 2 * rows * self.scaled
+
+    @cached_property
     def pass_depth(self) -> int:
         # Triton 3.6 repeats a load of fewer values than threads in the permuted layout, and there it miscompiles the
         # row maximum. So a pass has a value for every thread of the largest block.
@@ -129,23 +135,19 @@ Packed = tuple[Tensor, Tensor | None]  # the values, and each result's inverse s
 class Packer:
     """Packs one or two matrices of each direction, afresh on every call: they may have changed."""
 
-    def __init__(self, shapes: tuple[Matrix, ...], used: int, directions: int, device: Device) -> None:
-        """A second shape may go unused, so that plans share a kernel whether or not they fuse the input."""
+    def __init__(self, shapes: tuple[Matrix, ...], directions: int, device: Device) -> None:
+        self.shapes, self.directions = shapes, directions
         self.kernel = _kernel(Matrices(shapes[0], shapes[1] if len(shapes) > 1 else None), device)
-        self.copies = 1 + len(shapes) - used
-        self.shapes = shapes = shapes[:used]
-        self.rows = [directions * shape.gates * shape.padded_width for shape in shapes]
-        self.grid = (sum(shape.programs for shape in shapes), directions, 1)
 
     def __call__(self, matrices: tuple[tuple[Tensor, ...], ...]) -> tuple[Packed, ...]:
-        like = matrices[0][0]
-        packed = tuple(
-            (like.new_empty(rows * shape.row_values, dtype=torch.float16), like.new_empty(rows, dtype=torch.float32))
-            if shape.scaled
-            else (like.new_empty(rows * shape.row_values), None)
-            for shape, rows in zip(self.shapes, self.rows, strict=True)
-        )
-        self.kernel(self.grid, like.device, matrices * self.copies, packed * self.copies)
+        """The second may be left out, so that plans share the kernel whether or not they fuse the input."""
+        like, shapes, is_scaled = matrices[0][0], self.shapes[: len(matrices)], self.shapes[0].scaled
+        sizes = [self.directions * size for shape in shapes for size in shape.packed_sizes]
+        pieces = like.new_empty(sum(sizes), dtype=torch.float16 if is_scaled else like.dtype).split_with_sizes(sizes)
+        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        packed = tuple((values, scales.view(torch.float32) if is_scaled else None) for values, scales in pairs)
+        grid, copies = (sum(shape.programs for shape in shapes), self.directions, 1), len(self.shapes) // len(shapes)
+        self.kernel(grid, like.device, matrices * copies, packed * copies)
         return packed
 
 

@@ -1,0 +1,80 @@
+"""Small products and sums that share a launch, on the GPU if there is one."""
+
+import random
+
+import pytest
+import torch
+
+from facts import H200
+from ostinato.engine import multiplying
+from ostinato.plan.grouped import group_plan
+from ostinato.product_group import INPUT_GRADIENT, INPUT_PRODUCT, WEIGHT_GRADIENT, Product, Summing
+from ostinato.sequences import Rows
+from support.standard import DEVICE, facts_of
+
+FORMS = {"input product": INPUT_PRODUCT, "input gradient": INPUT_GRADIENT, "weight gradient": WEIGHT_GRADIENT}
+DTYPES = {"half": torch.float16, "tf32": torch.float32, "exact": torch.float32}
+
+
+def integers(height, width, dtype, margin):
+    """Between columns of NaN. Their products are exact in every precision."""
+    whole = torch.full((height, width + 2 * margin), torch.nan, dtype=dtype, device=DEVICE)
+    return whole[:, margin : margin + width].copy_(torch.randint(-2, 3, (height, width)))
+
+
+def draw_product(draw, form, terms, dtype, multiple):
+    """And what `out` should hold afterwards."""
+    height, width, depth = (multiple * draw.randint(1, largest // multiple) for largest in (80, 80, 150))
+    runs = form != WEIGHT_GRADIENT and height > 8
+    rows = Rows(1, height // 4, 3, height // 4 + 1) if runs and draw.random() < 0.5 else None
+    left_shape, right_shape = (height, depth)[:: 1 - 2 * form[0]], (depth, width)[:: 1 - 2 * form[1]]
+    lefts, rights = ([integers(*own, dtype, multiple) for _ in range(terms)] for own in (left_shape, right_shape))
+    out = integers(height, width, dtype, multiple * (form != WEIGHT_GRADIENT))
+    pairs = [(a.T if form[0] else a, b.T if form[1] else b) for a, b in zip(lefts, rights, strict=True)]
+    want, whole = out.clone(), sum(left.double() @ right.double() for left, right in pairs)
+    (rows.of(want) if rows else want).copy_(rows.of(whole.contiguous()) if rows else whole)
+    return Product(out, tuple(lefts), tuple(rights), rows), want
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize("multiple", [1, 8])
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_group_gives_exact_results_and_writes_nothing_else(form, multiple, precision, monkeypatch):
+    draw, dtype = random.Random(f"{form} {multiple} {precision}"), DTYPES[precision]
+    torch.manual_seed(0)
+    for splits in (0, 1, 3) if form == WEIGHT_GRADIENT else (0, 1):
+        monkeypatch.setattr(
+            multiplying, "group_plan", lambda *group, own=splits: group_plan(*group)._replace(splits=own)
+        )
+        products, wanted = zip(
+            *(draw_product(draw, form, 1 + (form == INPUT_GRADIENT), dtype, multiple) for _ in range(3)), strict=True
+        )
+        parts = [integers(count, draw.randint(1, 150), torch.float32, 4) for count in (1, 70, 1100)]
+        summings = [Summing(own.new_empty(own.shape[1], dtype=dtype), own) for own in parts if form == WEIGHT_GRADIENT]
+        multiplying.multiply_all(products, form, precision, facts_of(DEVICE), summings)
+        for product, want in zip(products, wanted, strict=True):
+            assert torch.equal(product.out, want)
+            assert product.out._base.isnan().sum() == product.out._base.numel() - want.numel()
+        for out, own in summings:
+            assert torch.equal(out.float(), own.sum(0))
+
+
+def test_more_products_than_one_launch_takes():
+    draw, count = random.Random(0), multiplying.MAX_JOBS + 1
+    products, wanted = zip(*(draw_product(draw, INPUT_PRODUCT, 1, torch.float32, 8) for _ in range(count)), strict=True)
+    multiplying.multiply_all(products, INPUT_PRODUCT, "exact", facts_of(DEVICE))
+    assert all(torch.equal(product.out, want) for product, want in zip(products, wanted, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "form", "splits"),
+    [
+        ((100, 512, 128), INPUT_PRODUCT, range(1, 2)),
+        ((100_000, 512, 128), INPUT_PRODUCT, range(1)),
+        ((8, 640, 8000), INPUT_GRADIENT, range(1)),
+        ((96, 24, 20_000), WEIGHT_GRADIENT, range(16, 400)),
+        ((4096, 1024, 20_000), WEIGHT_GRADIENT, range(1)),
+    ],
+)
+def test_large_products_go_to_the_library_and_long_gradients_are_split(sizes, form, splits):
+    assert group_plan((sizes, sizes), 1, 0, form, "tf32", H200).splits in splits
