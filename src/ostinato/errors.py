@@ -7,3 +7,7 @@ class UnsupportedError(RuntimeError):
 
 class DoesNotFitError(RuntimeError):
     """A compiled kernel needs more than the device has. The engine then takes the next plan."""
+
+
+class NotResidentError(DoesNotFitError):
+    """The context cannot hold at once all the blocks that wait for each other."""

@@ -84,8 +84,7 @@ def run_out_of_memory():
 
 def run_on_few_processors(processors=16):
     """A green context owns only some. The calls' tapes are recorded outside it."""
-    cases = [Case(tf32=True, hidden_size=hidden, batch=40, steps=9, layers=2, device="cuda") for hidden in (512, 768)]
-    trials = [Trial(case) for case in cases]
+    trials = [Trial(Case(tf32=True, hidden_size=hidden, batch=8, steps=20, device="cuda")) for hidden in (512, 1024)]
     for trial in trials * (RUNS_BEFORE_RECORDING + 2):
         trial.run(Choice())
     before = [str(trial.explain(Choice())) for trial in trials]

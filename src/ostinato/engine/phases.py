@@ -16,7 +16,7 @@ from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.loop import LoopScan
 from ostinato.engine.multiplying import multiply_all
 from ostinato.engine.products import room_for_gradients, weight_gradients, write_input_gradient, write_input_products
-from ostinato.errors import DoesNotFitError
+from ostinato.errors import NotResidentError
 from ostinato.internals import dispatch_mode_count
 from ostinato.layer import Scan, Sweep
 from ostinato.matmul import pytorch_would_round
@@ -38,7 +38,7 @@ def _taped(phase: Phase) -> Phase:
             return phase(call, data, *arguments, **keywords)
         try:
             return call.stack.tapes[phase, like.get_device()].run(phase, call, data, *arguments)
-        except DoesNotFitError:
+        except NotResidentError:
             # A replay in a smaller context. Backward's layers have one plan, so it has overwritten no record yet.
             call.stack.tapes.clear()
             return phase(call, data, *arguments)

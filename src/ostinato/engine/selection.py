@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
+from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ import torch
 from ostinato.cells.tracing import trace
 from ostinato.choice import Choice
 from ostinato.engine.loop import LoopScan
-from ostinato.errors import DoesNotFitError, UnsupportedError
+from ostinato.errors import DoesNotFitError, NotResidentError, UnsupportedError
 from ostinato.layer import Layer, Precision, Scan
 from ostinato.network import Network
 from ostinato.plan import Device, Plan, PortablePlan, Problem, ranked_plans
@@ -33,9 +34,9 @@ class Candidates:
         self.plans: list[Plan] = []
         self.scan: Scan = LoopScan(layer)
         if device is not None:
-            self.plans = [plan for plan in ranked_plans(problem, device) if self._is_allowed(plan)]
+            allowed = [plan for plan in ranked_plans(problem, device) if self._is_allowed(plan)]
             where = "in blocks that can reduce across the units" if problem.reduced_words else "on the chip"
-            self._take_first(f"its recurrent weights do not fit {where}")
+            self._take_first(allowed, f"its recurrent weights do not fit {where}")
 
     def _is_allowed(self, plan: Plan) -> bool:
         name, portable, accepts, _ = self.choice
@@ -52,19 +53,25 @@ class Candidates:
             except DoesNotFitError as error:
                 with _REJECTING:
                     if scan is self.scan:  # or else another thread has moved on already
-                        self._take_first(str(error), skipped=1)
+                        self._take_first(self._plans_after(error), str(error))
 
-    def _take_first(self, reason: str, skipped: int = 0) -> None:
+    def _plans_after(self, error: DoesNotFitError) -> list[Plan]:
+        """Where the driver refuses a launch, larger ones are not worth compiling."""
+        refused, *others = self.plans
+        limit = refused.waiting_blocks if isinstance(error, NotResidentError) else inf
+        return [plan for plan in others if plan.waiting_blocks < limit]
+
+    def _take_first(self, plans: list[Plan], reason: str) -> None:
         from ostinato.kernels.scans import scan_for
 
-        if len(self.plans) == skipped:
+        if not plans:
             which = "backward" if self.problem.backward else "forward"
             raise UnsupportedError(
                 f'algorithm "{self.choice.name}" cannot serve the {which} pass of hidden size '
                 f"{self.layer.hidden_size} in {self.layer.dtype}: {reason}"
             )
         assert self.device is not None
-        self.plans = self.plans[skipped:]
+        self.plans = plans
         self.scan = scan_for(self.layer, self.problem, self.plans[0], self.device)
 
 

@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.errors import OutOfResources
 
-from ostinato.errors import DoesNotFitError
+from ostinato.errors import DoesNotFitError, NotResidentError
 from ostinato.internals import current_stream
 from ostinato.kernels.clusters import require_cluster, resident_clusters
 from ostinato.kernels.constants import Constants, Constexprs
@@ -22,7 +22,7 @@ from ostinato.tape import Fresh, call_with_tensors, current_recorder
 
 block_barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # renamed in Triton 3.7
 
-REFUSALS = ("too many blocks in cooperative launch",)
+REFUSALS = ("too many blocks in cooperative launch", "cluster misconfiguration")
 
 Grid = tuple[int, int, int]
 
@@ -131,7 +131,7 @@ def _run_if_resident(run: Callable[..., Any], *arguments: Any) -> None:
         run(*arguments)
     except RuntimeError as error:
         if any(refusal in str(error) for refusal in REFUSALS):
-            raise DoesNotFitError(str(error)) from error
+            raise NotResidentError(str(error)) from error
         raise
 
 

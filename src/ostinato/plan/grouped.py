@@ -14,6 +14,7 @@ from ostinato.product_group import Form
 # What the launch may take of the GPU, in microseconds, for each library call that it saves. A small one takes about 5,
 # and 25 or more of the host. cuBLAS too is slower on rows that are not multiples of 16 bytes.
 ALLOWANCE, UNALIGNED_ALLOWANCE = 10.0, 15.0
+ALLOWANCE_PER_DEPTH = 1e-4  # cuBLAS takes that long even where the result is tiny
 
 PIECE_MICROSECONDS = {"half": 0.14, "tf32": 0.25, "exact": 0.38}  # of one tile's depth
 UNALIGNED_SLOWDOWN = {"half": 2.7, "tf32": 1.45, "exact": 1.45}
@@ -60,4 +61,5 @@ def group_plan(
     splits = min(1, max(1, most), key=microseconds)
     is_odd = has_odd_factors or any(width % vector for _, width, _ in sizes)
     allowed = (len(sizes) * terms + sums) * (UNALIGNED_ALLOWANCE if is_odd else ALLOWANCE)
+    allowed += len(sizes) * depth * ALLOWANCE_PER_DEPTH
     return GroupPlan(tile, precision, splits if microseconds(splits) < allowed else 0)

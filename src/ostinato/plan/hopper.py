@@ -41,6 +41,11 @@ class HopperPlan:
         return self.team.stages[0].input_product is not None
 
     @property
+    def waiting_blocks(self) -> int:
+        """That must be resident together, for each direction."""
+        return self.team.blocks * (self.teams if self.team.is_global else 1)
+
+    @property
     def family(self) -> str:
         return "hopper " + ("grid" if self.team.is_global else "cluster" if self.team.blocks > 1 else "block")
 

@@ -14,6 +14,7 @@ MAX_WEIGHTS = 160  # of a lane's 255 registers
 class RowPlan:
     algorithm: ClassVar[str] = "persistent"
     family: ClassVar[str] = "warp"
+    waiting_blocks: ClassVar[int] = 1
 
     lanes: int  # for each sequence
     warps: int  # for each direction
