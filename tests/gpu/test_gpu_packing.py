@@ -22,10 +22,11 @@ def test_packed_weights_unpack_to_the_same_values(depth, is_transposed):
     from ostinato.kernels.hopper.pack import Matrix, Packer
 
     torch.manual_seed(0)
-    shape = Matrix(1, 21, 1, depth, is_transposed, scaled=True, parts=2)
+    shape = Matrix(1, 21, 1, depth, is_transposed, scaled=True, parts=2, directions=1)
     weights = torch.randn(21, depth, device="cuda") * torch.logspace(-15, 15, 21, device="cuda")[:, None]
     stored = weights.T.contiguous() if is_transposed else weights
-    ((values, inverse_scales),) = Packer((shape,), 1, gpu_facts(0))(((stored, stored),))
+    packed = Packer((shape,), gpu_facts(0))(((stored,),))
+    values, inverse_scales = packed[: shape.scales_start], packed[shape.scales_start :].view(torch.float32)
     words = values.double().view(shape.padded_width // 2, 2, shape.padded_depth // 2, 2, 2).sum(1)
     unpacked = words.transpose(1, 2).reshape(shape.padded_width, -1) * inverse_scales[:, None]
     assert max(relative_error(got[:depth], want) for got, want in zip(unpacked, weights, strict=False)) < 1e-6

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ostinato.kernels.constants import Constants
-from ostinato.kernels.hopper.pack import Matrix, Packed, Packer
+from ostinato.kernels.hopper.pack import Matrix, Packer
 from ostinato.kernels.hopper.reduction import reduce_in_cluster
 from ostinato.kernels.hopper.scan import hopper_scan
 from ostinato.kernels.launch import Kernel
@@ -37,6 +37,7 @@ class Part(Constants):
     stage: Stage
     geometry: Geometry
     reader: Geometry  # of the stage that multiplies what this one publishes
+    matrix_start: int = 0  # among the packed weights
 
     @property
     def format(self) -> str:
@@ -51,11 +52,16 @@ class Part(Constants):
     def matrix(self) -> Matrix:
         shape, product = self.stage.shape, self.geometry.product
         sizes = (shape.product_gates, shape.width, shape.operand_gates, shape.operand_width)
-        return Matrix(*sizes, self.stage.backward, product.scaled, product.parts)
+        return Matrix(
+            *sizes, self.stage.backward, product.scaled, product.parts, self.stage.directions, self.matrix_start
+        )
 
     @property
     def input_matrix(self) -> Matrix:
-        return replace(self.matrix, operand_width=self.stage.input_size)
+        return self.matrix_for_input(self.stage.input_size)
+
+    def matrix_for_input(self, size: int) -> Matrix:
+        return replace(self.matrix, operand_width=size, start=self.matrix.end)
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,10 +72,9 @@ class Parts(Constants):
 
 
 class Link(NamedTuple):
-    """A stage's packed weights, and the buffers that join it to the stage before and after in global memory."""
+    """The packed weights, and the buffers that join a stage to the stage before and after in global memory."""
 
-    weights: Packed
-    input_weights: Packed | None
+    weights: Tensor
     operands: Tensor | None
     published: Tensor | None
     order: Tensor | None  # of the sequences, longest first
@@ -98,12 +103,14 @@ class HopperScan:
         if (geometry := plan.team.stages[0]).partials_bytes:
             self.stages = (replace(self.stages[0], reduce=reduce_in_cluster, block_units=geometry.units),)
         geometries = plan.team.stages
-        parts = tuple(Part(stage, geometries[index], geometries[index - 1]) for index, stage in enumerate(self.stages))
+        parts: tuple[Part, ...] = ()
+        for index, stage in enumerate(self.stages):
+            parts += (Part(stage, geometries[index], geometries[index - 1], parts[-1].matrix.end if parts else 0),)
         self.kernel = _kernel(parts, plan.team, device)
         matrices = tuple(part.matrix for part in parts)
         if input_size := fusable_input(problem):
-            matrices += (replace(matrices[0], operand_width=input_size),)
-        self.packer = Packer(matrices, layer.directions, device)
+            matrices += (parts[0].matrix_for_input(input_size),)
+        self.packer = Packer(matrices, device)
 
     def __call__(self, sweep: Sweep) -> Tensor | None:
         plan, where = self.plan, sweep.weights[0].weight_hh.device
@@ -120,10 +127,7 @@ class HopperScan:
         order = sweep.sequences.lengths if self.stages[0].ends_early else None
         if order is not None and plan.waves > 1:
             order = order.argsort(descending=True, stable=True)
-        links = tuple(
-            Link(packed[i], packed[-1] if inputs else None, operands[i], operands[i - 1], order)
-            for i in range(len(operands))
-        )
+        links = tuple(Link(packed, operands[index], operands[index - 1], order) for index in range(len(operands)))
         grid = (plan.team.blocks, plan.teams, plan.directions_at_once)
         steps_ahead = ceil_div(PREFETCHED_ITEMS, plan.tiles)
         spreads = [

@@ -25,7 +25,8 @@ class Matrix(Constants):
     """A matrix of [gates, width] results by [operand_gates, operand_width] depths.
 
     Packed, it is [direction][gate][pair of results][part][operand gate][four depths][8], where the 8 values are
-    the four words of an mma fragment. No plan's sizes appear in that, so one compilation serves them all.
+    the four words of an mma fragment. Any inverse scales follow, as one float32 for each result. No plan's sizes
+    appear in that, so one compilation serves them all.
     """
 
     gates: int
@@ -35,6 +36,8 @@ class Matrix(Constants):
     is_transposed: bool  # in memory
     scaled: bool
     parts: int
+    directions: int
+    start: int = 0  # in the buffer, in 16-bit words
 
     @cached_property
     def program_rows(self) -> int:
@@ -53,10 +56,16 @@ class Matrix(Constants):
         return self.parts * self.operand_gates * self.padded_depth
 
     @cached_property
-    def packed_sizes(self) -> tuple[int, int]:
-        """Of a direction's values and of its scales, in 16-bit words. Both are multiples of 16 bytes."""
-        rows = self.gates * self.padded_width
-        return rows * self.row_values, 2 * rows * self.scaled
+    def rows(self) -> int:
+        return self.directions * self.gates * self.padded_width
+
+    @cached_property
+    def scales_start(self) -> int:
+        return self.start + self.rows * self.row_values
+
+    @cached_property
+    def end(self) -> int:
+        return self.scales_start + 2 * self.rows * self.scaled
 
     @cached_property
     def pass_depth(self) -> int:
@@ -77,6 +86,11 @@ class Matrices(Constants):
 
 
 @triton.jit
+def values_and_scales(buffer: Value, MATRIX: tl.constexpr) -> Values:
+    return buffer + MATRIX.start, (buffer + MATRIX.scales_start).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
 def _load_pass(matrix: Value, row: Value, start: Value, MATRIX: tl.constexpr) -> Value:
     depth = start + tl.arange(0, MATRIX.pass_depth)[None, :]
     unit, column = row % MATRIX.padded_width, depth % MATRIX.padded_depth
@@ -93,11 +107,12 @@ def _load_pass(matrix: Value, row: Value, start: Value, MATRIX: tl.constexpr) ->
 
 
 @triton.jit
-def _pack_rows(matrices: Values, packed: Values, program: Value, MATRIX: tl.constexpr) -> None:
+def _pack_rows(matrices: Values, buffer: Value, program: Value, MATRIX: tl.constexpr) -> None:
     ROWS: tl.constexpr = MATRIX.program_rows
     PASS: tl.constexpr = MATRIX.pass_depth
     DEPTH: tl.constexpr = MATRIX.operand_gates * MATRIX.padded_depth
     matrix, row = of_direction(matrices, tl.program_id(1)), program * ROWS + tl.arange(0, ROWS)[:, None]
+    packed = values_and_scales(buffer, MATRIX)
     first_packed_row = (tl.program_id(1) * MATRIX.programs + program) * ROWS
     if MATRIX.scaled:
         peak = tl.zeros((ROWS, 1), tl.int32)
@@ -121,33 +136,27 @@ def _pack_rows(matrices: Values, packed: Values, program: Value, MATRIX: tl.cons
 
 
 @triton.jit
-def pack_weights(matrices: Values, packed: Values, MATRICES: tl.constexpr) -> None:
+def pack_weights(matrices: Values, buffer: Value, MATRICES: tl.constexpr) -> None:
     FIRST: tl.constexpr = MATRICES.first
     if MATRICES.second is None or tl.program_id(0) < FIRST.programs:
-        _pack_rows(matrices[0], packed[0], tl.program_id(0), FIRST)
+        _pack_rows(matrices[0], buffer, tl.program_id(0), FIRST)
     else:
-        _pack_rows(matrices[1], packed[1], tl.program_id(0) - FIRST.programs, MATRICES.second)
-
-
-Packed = tuple[Tensor, Tensor | None]  # the values, and each result's inverse scale
+        _pack_rows(matrices[1], buffer, tl.program_id(0) - FIRST.programs, MATRICES.second)
 
 
 class Packer:
-    """Packs one or two matrices of each direction, afresh on every call: they may have changed."""
+    """Packs one or two matrices of each direction into one buffer, afresh on every call: they may have changed."""
 
-    def __init__(self, shapes: tuple[Matrix, ...], directions: int, device: Device) -> None:
-        self.shapes, self.directions = shapes, directions
+    def __init__(self, shapes: tuple[Matrix, ...], device: Device) -> None:
+        self.shapes = shapes
         self.kernel = _kernel(Matrices(shapes[0], shapes[1] if len(shapes) > 1 else None), device)
 
-    def __call__(self, matrices: tuple[tuple[Tensor, ...], ...]) -> tuple[Packed, ...]:
+    def __call__(self, matrices: tuple[tuple[Tensor, ...], ...]) -> Tensor:
         """The second may be left out, so that plans share the kernel whether or not they fuse the input."""
-        like, shapes, is_scaled = matrices[0][0], self.shapes[: len(matrices)], self.shapes[0].scaled
-        sizes = [self.directions * size for shape in shapes for size in shape.packed_sizes]
-        pieces = like.new_empty(sum(sizes), dtype=torch.float16 if is_scaled else like.dtype).split_with_sizes(sizes)
-        pairs = zip(pieces[::2], pieces[1::2], strict=True)
-        packed = tuple((values, scales.view(torch.float32) if is_scaled else None) for values, scales in pairs)
-        grid, copies = (sum(shape.programs for shape in shapes), self.directions, 1), len(self.shapes) // len(shapes)
-        self.kernel(grid, like.device, matrices * copies, packed * copies)
+        like, shapes = matrices[0][0], self.shapes[: len(matrices)]
+        packed = like.new_empty(shapes[-1].end, dtype=torch.float16 if shapes[0].scaled else like.dtype)
+        grid = (sum(shape.programs for shape in shapes), shapes[0].directions, 1)
+        self.kernel(grid, like.device, (matrices[0], matrices[-1]), packed)
         return packed
 
 

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
 from ostinato.kernels.hopper.lanes import load_tensor, own_row, row_lane
+from ostinato.kernels.hopper.pack import values_and_scales
 from ostinato.kernels.values import Value, Values, pairwise_sum
 from ostinato.plan import geometry
 
@@ -38,11 +39,11 @@ def has_results(PRODUCT: gl.constexpr) -> Value:
 
 @gluon.jit
 def load_resident(
-    packed: Values, block: Value, direction: Value, MATRIX: gl.constexpr, PRODUCT: gl.constexpr
+    buffer: Value, block: Value, direction: Value, MATRIX: gl.constexpr, PRODUCT: gl.constexpr
 ) -> Resident:
     """Fetch this thread's fragments of a packed matrix. What lies past the matrix is zero."""
     SLICE: gl.constexpr = PRODUCT.slice_width
-    thread = ptx.thread_index()
+    thread, packed = ptx.thread_index(), values_and_scales(buffer, MATRIX)
     rank, overflow = block % PRODUCT.reducers, ptx.opaque(ptx.shared_base() + thread * 16)
     rows, inverse_scales = (), ()
     for tile in gl.static_range(PRODUCT.warp_tiles):

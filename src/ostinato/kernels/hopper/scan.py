@@ -42,7 +42,7 @@ def _run_products(link: Fields, block: Block, products: Value, PART: gl.constexp
     resident = load_resident(link.weights, block.index, block.direction, PART.matrix, PRODUCT)
     if PART.stage.input_size:
         input_weights = load_resident(
-            link.input_weights, block.index, block.direction, PART.input_matrix, GEOMETRY.input_product
+            link.weights, block.index, block.direction, PART.input_matrix, GEOMETRY.input_product
         )
     if PRODUCT.reducers > 1 and not GEOMETRY.has_feeder:
         # Nobody waits for a warp without results, so it must not wait either: it could miss a barrier's phase.
