@@ -5,6 +5,7 @@ import torch
 
 from ostinato.accuracy import relative_error
 from support.cases import Case, Trial, assert_identical
+from support.standard import BY_NAME, standard_case
 from support.variants import Variant, fused, units
 
 pytestmark = [
@@ -45,3 +46,12 @@ def test_the_idle_lanes_of_48_unit_blocks_carry_no_nan_into_the_next_row():
     trial.x[:, 3] = trial.dy[:, 3] = torch.nan
     trial.bind()
     assert_identical(*({name: side[name][:, others] for name in ("y", "dx")} for side in (trial.run(choice), clean)))
+
+
+@pytest.mark.parametrize("variant", [BY_NAME["hopper_grid_in_clusters"], BY_NAME["hopper_grid_no_clusters"]], ids=str)
+def test_a_tag_in_the_last_bit_spares_subnormal_gradients(variant):
+    trial = Trial(standard_case(variant, "ragged"))
+    for gradient in (trial.dy, *trial.final_gradients):
+        gradient.mul_(2**-13)
+    trial.bind()
+    trial.check(variant.choice)

@@ -38,9 +38,10 @@ def _taped(phase: Phase) -> Phase:
             return phase(call, data, *arguments, **keywords)
         try:
             return call.stack.tapes[phase, like.get_device()].run(phase, call, data, *arguments)
-        except NotResidentError:
-            # A replay in a smaller context. Backward's layers have one plan, so it has overwritten no record yet.
+        except NotResidentError:  # a replay in a smaller context
             call.stack.tapes.clear()
+            if isinstance(data, Saved) and not call.stack.backward_has_one_plan:
+                raise  # an upper layer may have overwritten its record
             return phase(call, data, *arguments)
 
     return cast(Phase, run)

@@ -32,6 +32,7 @@ class Candidates:
     def __init__(self, layer: Layer, problem: Problem, device: Device | None, choice: Choice) -> None:
         self.layer, self.problem, self.device, self.choice = layer, problem, device, choice
         self.plans: list[Plan] = []
+        self.has_dropped = False
         self.scan: Scan = LoopScan(layer)
         if device is not None:
             allowed = [plan for plan in ranked_plans(problem, device) if self._is_allowed(plan)]
@@ -53,6 +54,7 @@ class Candidates:
             except DoesNotFitError as error:
                 with _REJECTING:
                     if scan is self.scan:  # or else another thread has moved on already
+                        self.has_dropped = True
                         self._take_first(self._plans_after(error), str(error))
 
     def _plans_after(self, error: DoesNotFitError) -> list[Plan]:
@@ -119,6 +121,12 @@ class Stack:
     @cached_property
     def backward(self) -> Schedule:
         return self._schedule(backward=True)
+
+    @property
+    def backward_has_one_plan(self) -> bool:
+        """For all layers, now and in any tape. They rank alike, since no backward scan depends on the input's size."""
+        candidates = self.backward.candidates
+        return len(candidates) == 1 or not any(own.has_dropped for own in candidates)
 
     def _schedule(self, backward: bool) -> Schedule:
         program, network, device = self.program, self.network, self.program.device

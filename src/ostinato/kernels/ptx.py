@@ -100,7 +100,7 @@ def store_shared_half(address: Value, word: Value) -> None:
 def load_global_vector(pointer: Value, enabled: Value) -> Values:
     """Four words, or zeros where not enabled."""
     ZEROS: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; "
-    INSTRUCTION: gl.constexpr = ZEROS + _if_set(4, "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$5]")
+    INSTRUCTION: gl.constexpr = ZEROS + _if_set(4, "ld.global.v4.b32 {$0, $1, $2, $3}, [$5]")
     operands = (enabled.to(gl.int32), pointer)
     return gl.inline_asm_elementwise(INSTRUCTION, "=&r,=&r,=&r,=&r,r,l", operands, _repeated(gl.int32, 4), False, 1)
 

@@ -23,6 +23,10 @@ class Device(NamedTuple):
     resident_clusters: tuple[int, ...] = ()  # Hopper only: for widths from 1, with one block on each processor
 
     @property
+    def overlaps_launches(self) -> bool:
+        return self.backend == "cuda" and int(self.arch) >= 90
+
+    @property
     def warp_lanes(self) -> int:
         return 64 if str(self.arch).startswith("gfx9") else 32
 

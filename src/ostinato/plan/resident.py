@@ -96,7 +96,7 @@ def _step_microseconds(
     for tile, (owned, shared) in zip(tiles, _weight_sides(problem, tiles, multiplies_own), strict=True):
         values, depth_bytes = tile.rows * shared / warps, shared * problem.element_bytes
         if exchange == "polled":
-            total += 0.7 + 6.2e-4 * values
+            total += 0.65 + 3e-3 * tile.blocks + 6.2e-4 * values
         elif exchange == "counted":
             total += (
                 0.92 + 1e-3 * tile.blocks + values * (1.16e-3 if multiplies_own else 1.4e-4 * problem.element_bytes)

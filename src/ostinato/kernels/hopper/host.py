@@ -90,7 +90,12 @@ class Spread(NamedTuple):
 
 @cache
 def _kernel(parts: tuple[Part, ...], team: Team, device: Device) -> Kernel:
-    options = {"num_warps": 16, "maxnreg": 128, "launch_cooperative_grid": team.is_global}
+    options = {
+        "num_warps": 16,
+        "maxnreg": 128,
+        "launch_cooperative_grid": team.is_global,
+        "launch_pdl": not team.is_global,
+    }
     return Kernel(hopper_scan, Parts(parts, len(parts), team.shared_kilobytes), device, team.cluster, **options)
 
 

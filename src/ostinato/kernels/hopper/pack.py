@@ -11,6 +11,7 @@ from torch import Tensor
 from ostinato.kernels.constants import Constants
 from ostinato.kernels.hopper.scaling import WIDE_TOP, magnitude, scales_for
 from ostinato.kernels.launch import Kernel
+from ostinato.kernels.overlap import await_earlier_and_admit_next
 from ostinato.kernels.sweeps.places import of_direction
 from ostinato.kernels.values import Value, Values
 from ostinato.layer import rounded_up
@@ -138,6 +139,7 @@ def _pack_rows(matrices: Values, buffer: Value, program: Value, MATRIX: tl.const
 @triton.jit
 def pack_weights(matrices: Values, buffer: Value, MATRICES: tl.constexpr) -> None:
     FIRST: tl.constexpr = MATRICES.first
+    await_earlier_and_admit_next(True)
     if MATRICES.second is None or tl.program_id(0) < FIRST.programs:
         _pack_rows(matrices[0], buffer, tl.program_id(0), FIRST)
     else:
@@ -163,4 +165,6 @@ class Packer:
 @cache
 def _kernel(matrices: Matrices, device: Device) -> Kernel:
     values = matrices.first.program_rows * matrices.first.pass_depth
-    return Kernel(pack_weights, matrices, device, num_warps=min(MAX_WARPS, max(2, values // 512)), num_stages=1)
+    return Kernel(
+        pack_weights, matrices, device, num_warps=min(MAX_WARPS, max(2, values // 512)), num_stages=1, launch_pdl=True
+    )

@@ -29,6 +29,7 @@ from ostinato.kernels.hopper.feeder import feed_inputs, feed_operands
 from ostinato.kernels.hopper.product import has_results, load_resident, multiply, with_early_overflow
 from ostinato.kernels.hopper.roster import enrol
 from ostinato.kernels.launch import block_barrier
+from ostinato.kernels.overlap import await_earlier_kernels
 from ostinato.kernels.sweeps.places import own_span, rows_in_steps
 from ostinato.kernels.sweeps.ragged import span_until
 from ostinato.kernels.values import Fields, Value
@@ -79,6 +80,7 @@ def _run_products(link: Fields, block: Block, products: Value, PART: gl.constexp
 def _scan_stage(args: Fields, link: Fields, spread: Fields, launched: Span, index: Value, PART: gl.constexpr) -> None:
     GEOMETRY: gl.constexpr = PART.geometry
     set_up(spread.tiles, spread.tile_rows, GEOMETRY)
+    await_earlier_kernels()
     direction = gl.program_id(2) + spread.first_direction
     rows_ahead = rows_in_steps(args, direction, spread.steps_ahead, PART.stage)
     span = own_span(args, direction, launched, PART.stage)

@@ -6,9 +6,20 @@ import triton
 import triton.language as tl
 
 from ostinato.kernels.sweeps.backward import add_bias_sums
-from ostinato.kernels.sweeps.places import Place, enter, leave, load_all, load_step, request_place, settle_place
+from ostinato.kernels.sweeps.places import (
+    Place,
+    enter,
+    leave,
+    load_all,
+    load_step,
+    nearest_row,
+    request_place,
+    settle_place,
+)
 from ostinato.kernels.values import Fields, Value, Values
 from ostinato.sequences import Span
+
+SECTOR = tl.constexpr(16)  # elements that one prefetch covers
 
 
 class Turn(NamedTuple):
@@ -46,6 +57,20 @@ def place_of(args: Fields, where: Where, span: Span, step: Value, STAGE: tl.cons
 def load_sources(args: Fields, where: Where, place: Place, STAGE: tl.constexpr) -> Values:
     sources = STAGE.sweep.sources(args, where.direction, place.row, where.units, STAGE)
     return load_step(sources, place, where.units, STAGE)
+
+
+@triton.jit
+def prefetch_sources(args: Fields, where: Where, row: Value, PART: tl.constexpr) -> None:
+    """Bring a step's sources into L2, which holds no register. Only NVIDIA GPUs can."""
+    STAGE: tl.constexpr = PART.stage
+    if PART.backend == "cuda":
+        sectors = (
+            where.block * PART.tile.units + SECTOR * tl.arange(0, (PART.tile.units + SECTOR - 1) // SECTOR)[None, :]
+        )
+        units = tl.minimum(sectors, STAGE.width - 1)
+        sources = STAGE.sweep.sources(args, where.direction, nearest_row(args, row), units, STAGE)
+        for index in tl.static_range(len(sources)):
+            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [sources[index]], tl.int32, False, 1)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from ostinato.kernels.interpreter import loop_bound, store_rounded
+from ostinato.kernels.overlap import await_earlier_and_admit_next
 from ostinato.kernels.portable.product import TF32_LIFT, add_product, load_factor
 from ostinato.kernels.sweeps.places import of_direction
 from ostinato.kernels.values import Value, Values
@@ -95,6 +96,7 @@ def _sum_columns(job: Values) -> None:
 @triton.jit
 def grouped_products(jobs: Values, summings: Values, results: Value, LAUNCH: tl.constexpr) -> None:
     """`jobs` is [term][result]. The summings follow the results on the grid's second axis."""
+    await_earlier_and_admit_next(LAUNCH.overlaps)
     index = tl.program_id(1)
     if index < results:
         _multiply_tile(jobs, index, LAUNCH)

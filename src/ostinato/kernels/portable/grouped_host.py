@@ -42,6 +42,7 @@ class Job(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Launch(Arithmetic):
+    overlaps: bool  # the launch before it
     tile: GroupTile
     transposes_left: bool
     transposes_right: bool
@@ -53,7 +54,7 @@ class Launch(Arithmetic):
 
 @cache
 def _kernel(launch: Launch, device: Device) -> Kernel:
-    return Kernel(grouped_products, launch, device, num_warps=4, num_stages=4)
+    return Kernel(grouped_products, launch, device, num_warps=4, num_stages=4, launch_pdl=launch.overlaps)
 
 
 def _alignment(matrices: Iterable[Tensor]) -> int:
@@ -82,7 +83,9 @@ def launch_group(
     jobs = tuple(_padded([_job(own, term, out, form) for own, out in pairs], slots) for term in terms)
     factors = [own.lefts[0] for own in products], [own.rights[0] for own in products]
     alignments = map(_alignment, (outs, *factors))
-    kernel = _kernel(Launch(plan.precision, device.backend, plan.tile, *form, *alignments), device)
+    kernel = _kernel(
+        Launch(plan.precision, device.backend, device.overlaps_launches, plan.tile, *form, *alignments), device
+    )
 
     def launch(multiplied: Sequence[Product], summed: Sequence[Summing], splits: int) -> None:
         tiles = [plan.tile.count(*product.sizes(form)[:2]) for product in multiplied]

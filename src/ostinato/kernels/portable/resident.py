@@ -8,7 +8,17 @@ the sums are the smaller message. A team of one block sends nothing.
 import triton
 import triton.language as tl
 
-from ostinato.kernels.portable.block import Turn, Where, buffer_rows, load_sources, locate, place_of, resume, suspend
+from ostinato.kernels.portable.block import (
+    Turn,
+    Where,
+    buffer_rows,
+    load_sources,
+    locate,
+    place_of,
+    prefetch_sources,
+    resume,
+    suspend,
+)
 from ostinato.kernels.portable.exchange import await_message, buffer_of, finish_message, read_words, write_words
 from ostinato.kernels.portable.product import (
     add_product,
@@ -20,10 +30,12 @@ from ostinato.kernels.portable.product import (
     own_operand,
     to_published,
 )
-from ostinato.kernels.sweeps.places import of_direction, own_span, zeros_over
+from ostinato.kernels.sweeps.places import of_direction, own_span, rows_in_steps, zeros_over
 from ostinato.kernels.sweeps.reduction import real_units
 from ostinato.kernels.values import Fields, Value, Values, pairwise_sum
 from ostinato.sequences import Span
+
+PREFETCHED_STEPS = tl.constexpr(6)  # several times the latency of memory
 
 
 @triton.jit
@@ -103,6 +115,7 @@ def _scan_tile(
     operand = (zeros_over(where.sequence + where.units),) * STAGE.published_gates if STAGE.backward else states[:1]
     own, step = own_span(args, where.direction, span, STAGE), turn.first
     loaded = load_sources(args, where, place_of(args, where, own, step, STAGE), STAGE)
+    rows_ahead = rows_in_steps(args, where.direction, PREFETCHED_STEPS, STAGE)
     while step < turn.last:
         prepared = STAGE.sweep.prepare(loaded, unit_values, across, STAGE)
         place = place_of(args, where, own, step, STAGE)  # carried over, it would change its layout at every step
@@ -111,6 +124,8 @@ def _scan_tile(
         else:
             products = _receive(args, link, where, weights, step - STAGE.opens * 1, PART)
         loaded = load_sources(args, where, place_of(args, where, own, step + 1, STAGE), STAGE)
+        if PART.exchange == "none" or not STAGE.backward:  # a team's backward pass lost up to 10% by it
+            prefetch_sources(args, where, place.row + rows_ahead, PART)
         states, published, results = STAGE.sweep.advance(args, prepared, products, states, place, across, STAGE)
         if PART.exchange == "none":
             operand = published

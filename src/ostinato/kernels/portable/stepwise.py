@@ -4,7 +4,18 @@ import triton
 import triton.language as tl
 
 from ostinato.kernels.interpreter import store_rounded
-from ostinato.kernels.portable.block import Turn, Where, buffer_rows, load_sources, locate, place_of, resume, suspend
+from ostinato.kernels.overlap import await_earlier_and_admit_next
+from ostinato.kernels.portable.block import (
+    Turn,
+    Where,
+    buffer_rows,
+    load_sources,
+    locate,
+    place_of,
+    prefetch_sources,
+    resume,
+    suspend,
+)
 from ostinato.kernels.portable.product import add_streamed, by_gate, no_sums, to_published
 from ostinato.kernels.sweeps.places import Place, of_direction, own_span
 from ostinato.kernels.sweeps.reduction import real_units
@@ -60,8 +71,10 @@ def _publish(args: Fields, link: Fields, where: Where, operand: Values, number: 
 @triton.jit
 def stepwise_scan(args: Fields, link: Fields, turn: Turn, span: Span, PART: tl.constexpr) -> None:
     STAGE: tl.constexpr = PART.stage
+    await_earlier_and_admit_next(PART.overlaps)
     where = locate(tl.program_id(0) % PART.tile.blocks, tl.program_id(0) // PART.tile.blocks, PART)
     place = place_of(args, where, own_span(args, where.direction, span, STAGE), turn.first, STAGE)
+    prefetch_sources(args, where, place.row, PART)
     unit_values = STAGE.sweep.unit_values(args, where.direction, where.sequence, where.units, STAGE)
     states = resume(args, link.parked, turn, where, STAGE)
     if STAGE.input_size:
