@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ostinato.cells import device_math
 from ostinato.cells.definition import Cell
-from ostinato.cells.graph import Program, inputs, substitute
+from ostinato.cells.graph import Node, Program, inputs, substitute
 from ostinato.cells.primitives import PRIMITIVES
 from ostinato.cells.tracing import reduced_operands, trace
 
@@ -91,12 +91,18 @@ def _definition(program: Program, takes_math: bool, first_round: int = 0) -> str
         if node.is_constant:
             text[node] = _literal(node.payload)
             continue
-        operands = (text[operand] for operand in node.operands)
-        expression = PRIMITIVES[node.operation].triton.format(*operands, math="MATH" if takes_math else '"portable"')
+        expression = _expression(node, text, "MATH" if takes_math else '"portable"')
         text[node] = f"v{len(lines)}"
         lines.append(f"    {text[node]} = {expression}")
     results = ("(" + "".join(f"{text[node]}, " for node in result).rstrip() + ")" for result in program.results)
     return "\n".join([*lines, f"    return {', '.join(results)}\n"])
+
+
+def _expression(node: Node, text: dict[Node, str], math_mode: str) -> str:
+    first, last = node.operands[0], node.operands[-1]
+    if node.operation == "div" and last.operation == "sqrt":  # one slow instruction for two, in every normalisation
+        return f"{text[first]} * tl.rsqrt({text[last.operands[0]]})"
+    return PRIMITIVES[node.operation].triton.format(*(text[operand] for operand in node.operands), math=math_mode)
 
 
 def _literal(value: float) -> str:

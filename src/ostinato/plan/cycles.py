@@ -51,7 +51,7 @@ def _stage_cycles(problem: Problem, stage: Geometry, tiles: int, tile_rows: int)
     elif stage.gather == "global":
         feeding = 180 + 450 * stage.polling_rounds + 0.028 * stage.gathered_bytes
         waiting += 930 + feeding
-        cell += 0 if product.scaled else 30 * product.operand_gates * max(1, stage.lane_units // 2)  # sparing a bit
+        cell += 30 * product.operand_gates * max(1, stage.lane_units // 2)  # posting
     if inputs:
         feeding = 170 + 1.2 * problem.input_size
     traffic *= tile_rows / TILE_ROWS

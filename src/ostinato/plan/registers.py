@@ -13,7 +13,10 @@ STEP = 8  # a warpgroup asks for a multiple of this
 FRAGMENT_REGISTERS = 4
 # What the cell gives up where weights overflow. On an H200's whole GPU that saved 1-4%, but in a cluster it lost.
 CELL_MARGIN = 16
-PRODUCT_MARGIN = 24  # past this, room to spare is worth more to the other roles
+# Beyond a product's needs. With little room the assembler runs its independent chains of mma one after another, which
+# cost an H200 up to 6% of a step. A cell that is doubled has as much use for room, so it gets CELL_ROOM first.
+LEAST_ROOM, FAIR_ROOM, ENOUGH_ROOM = 16, 24, 40
+CELL_ROOM = 32
 
 
 def with_registers(problem: Problem, stage: Geometry) -> Geometry:
@@ -22,11 +25,13 @@ def with_registers(problem: Problem, stage: Geometry) -> Geometry:
     whole_product = FRAGMENT_REGISTERS * stage.product.fragments + working
     if stage.gather == "global" and 2 * whole_product + cell + last > TOTAL_REGISTERS:
         cell -= CELL_MARGIN
-    doubles_cell = not stage.has_feeder and 2 * (whole_product + cell) <= TOTAL_REGISTERS
+    doubles_cell = not stage.has_feeder and 2 * (whole_product + LEAST_ROOM + cell) <= TOTAL_REGISTERS
     last = cell if doubles_cell else last
     product = min(MAX_REGISTERS, (TOTAL_REGISTERS - cell - last) // (2 * STEP) * STEP)
-    if product >= whole_product + PRODUCT_MARGIN + STEP:
-        spare = product - rounded_up(whole_product + PRODUCT_MARGIN, STEP)
+    spare = product - rounded_up(whole_product + ENOUGH_ROOM, STEP)
+    if doubles_cell and spare < CELL_ROOM:
+        spare += ENOUGH_ROOM - FAIR_ROOM
+    if spare > 0:
         product, cell, last = product - spare, min(MAX_REGISTERS, cell + spare), min(MAX_REGISTERS, last + spare)
     held = replace(stage.product, register_limit=(product - working) // FRAGMENT_REGISTERS)
     return replace(stage, product=held, cell_groups=1 + doubles_cell, registers=Registers(product, cell, last))

@@ -44,7 +44,7 @@ def _publish(link: Fields, block: Block, item: Item, gates: Values, units: Value
     """Hand on this block's part of the operand that `item` multiplies."""
     GEOMETRY: gl.constexpr = PART.geometry
     PRODUCT: gl.constexpr = PART.reader.product
-    if GEOMETRY.blocks * 16 * GEOMETRY.lane_units > PART.stage.width:  # some lanes have no unit
+    if PART.has_idle_lanes:
         gates = [gl.where(units < PART.stage.width, values, 0.0) for values in gates]
     encoded = encode(gates, GEOMETRY.gather == "global", PART.format, PRODUCT)
     operand = operand_of(item, GEOMETRY)
@@ -122,7 +122,7 @@ def _request(args: Fields, block: Block, item: Item, PART: gl.constexpr) -> Valu
 @gluon.jit
 def _across(block: Block, item: Item, units: Value, PART: gl.constexpr) -> Values:
     GEOMETRY: gl.constexpr = PART.geometry
-    across = (real_units(tile_indices(GEOMETRY.lane_units)[0], units, PART.stage),)
+    across = (real_units(tile_indices(GEOMETRY.lane_units)[0], units, PART.stage) | (not PART.has_idle_lanes),)
     if GEOMETRY.partials_bytes:
         memory = tile_memory(item.tile, GEOMETRY) + GEOMETRY.tile_partials_offset
         across += (memory, gl.to_tensor(GEOMETRY.partials_bytes), item.step, block.index, block.tile_rows)

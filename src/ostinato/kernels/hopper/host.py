@@ -22,7 +22,7 @@ from ostinato.kernels.sweeps.stage import (
 )
 from ostinato.layer import Layer, Sweep
 from ostinato.plan import Device, HopperPlan, Problem
-from ostinato.plan.geometry import TILE_ROWS, Geometry
+from ostinato.plan.geometry import ROW_LANES, TILE_ROWS, Geometry
 from ostinato.plan.problem import ceil_div
 from ostinato.plan.teams import Team, fusable_input
 from ostinato.sequences import Span
@@ -42,6 +42,10 @@ class Part(Constants):
     @property
     def format(self) -> str:
         return "bf16" if self.stage.dtype.is_bf16() and not self.geometry.product.scaled else "f16"
+
+    @property
+    def has_idle_lanes(self) -> bool:
+        return self.geometry.blocks * ROW_LANES * self.geometry.lane_units > self.stage.width
 
     @property
     def trailing_products(self) -> int:

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
 from ostinato.kernels.hopper.lanes import max_in_row, own_row, row_lane, to_lane_values
-from ostinato.kernels.hopper.scaling import TAGGABLE_TOP, WIDE_TOP, magnitude, scales_for
+from ostinato.kernels.hopper.scaling import TAGGABLE_TOP, WIDE_TOP, scales_for
 from ostinato.kernels.values import Value, Values
 
 
@@ -22,6 +23,17 @@ class Encoded(NamedTuple):
 @gluon.jit
 def _times(values: Values, scale: Value) -> Values:
     return [value * scale for value in values]
+
+
+@gluon.jit
+def _largest(values: Values) -> Value:
+    """The largest magnitude. Its bits order as `magnitude`'s do."""
+    if len(values) == 1:
+        largest = gl.abs(values[0])
+    else:
+        halves = _largest(values[: len(values) // 2]), _largest(values[len(values) // 2 :])
+        largest = gl.maximum(halves[0], halves[1], tl.PropagateNan.ALL)
+    return largest
 
 
 @gluon.jit
@@ -52,11 +64,7 @@ def encode(tensors: Values, IS_TAGGED: gl.constexpr, FORMAT: gl.constexpr, PRODU
     chunks = [to_lane_values(tensor.to(gl.float32)) for tensor in tensors]
     peak, inverse = gl.to_tensor(0), gl.to_tensor(0.0)
     if PRODUCT.scaled:
-        peak = magnitude(chunks[0][0])
-        for chunk in gl.static_range(len(chunks)):
-            for index in gl.static_range(len(chunks[0])):
-                peak = gl.maximum(peak, magnitude(chunks[chunk][index]))
-        peak = max_in_row(peak)
+        peak = max_in_row(_largest([_largest(values) for values in chunks]).to(gl.int32, bitcast=True))
         scale, inverse = scales_for(peak, TAGGABLE_TOP if IS_TAGGED and PRODUCT.tags_exponent else WIDE_TOP)
         chunks = [_times(values, scale) for values in chunks]
     parts = [_parts(values, IS_TAGGED and not PRODUCT.tags_exponent, FORMAT, PRODUCT) for values in chunks]

@@ -106,7 +106,8 @@ def reduce_in_cluster(
     BLOCKS: gl.constexpr = (STAGE.width + UNITS - 1) // UNITS
     WORDS: gl.constexpr = len(values) + VARIED
     is_real, memory, buffer_bytes, step, rank, tile_rows = across
-    words = _in_block(values, VARIED, is_real, gl.minimum(STAGE.width - rank * UNITS, UNITS).to(gl.float32))
+    own_units = gl.minimum(STAGE.width - rank * UNITS, UNITS) if STAGE.width % UNITS else gl.to_tensor(UNITS)
+    words = _in_block(values, VARIED, is_real, own_units.to(gl.float32))
     words += words[:1] * 3  # fills the last message
 
     number, lane = step * STAGE.rounds + ROUND, row_lane()
