@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from facts import H200
+from ostinato.accuracy import relative_error
 from ostinato.engine import multiplying
 from ostinato.plan.grouped import group_plan
 from ostinato.product_group import INPUT_GRADIENT, INPUT_PRODUCT, WEIGHT_GRADIENT, Product, Summing
@@ -62,8 +63,20 @@ def test_a_group_gives_exact_results_and_writes_nothing_else(form, multiple, pre
 def test_more_products_than_one_launch_takes():
     draw, count = random.Random(0), multiplying.MAX_JOBS + 1
     products, wanted = zip(*(draw_product(draw, INPUT_PRODUCT, 1, torch.float32, 8) for _ in range(count)), strict=True)
-    multiplying.multiply_all(products, INPUT_PRODUCT, "exact", facts_of(DEVICE))
+    summings = [Summing(torch.empty(5, device=DEVICE), integers(3, 5, torch.float32, 0)) for _ in range(2 * count)]
+    multiplying.multiply_all(products, INPUT_PRODUCT, "exact", facts_of(DEVICE), summings)
+    assert all(torch.equal(out, parts.sum(0)) for out, parts in summings)
     assert all(torch.equal(product.out, want) for product, want in zip(products, wanted, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "depth", "limit"), [("tf32", 96, 1e-4), ("tf32", 24, 1e-5), ("exact", 96, 1e-5)])
+def test_factors_are_rounded_without_bias_or_not_at_all(precision, depth, limit):
+    """Positive terms average their rounding out, but would keep the 7e-4 of truncation."""
+    torch.manual_seed(0)
+    left, right, out = (torch.randn(64, size, device=DEVICE).mul(0.7).exp() for size in (depth, depth, 64))
+    multiplying.multiply_all([Product(out, (left,), (right,))], INPUT_PRODUCT, precision, facts_of(DEVICE))
+    assert relative_error(out, left.double() @ right.double().T) < limit
 
 
 @pytest.mark.parametrize(

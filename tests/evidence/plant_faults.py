@@ -123,8 +123,8 @@ FAULTS = [
     Fault(
         "the parts of a split product overlap",
         "kernels/portable/grouped.py",
-        "tl.minimum(first + share, depth)",
-        "depth",
+        "tl.minimum(first + share, job.depth)",
+        "job.depth",
         "tests/test_grouped.py",
     ),
     Fault(

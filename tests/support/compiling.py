@@ -1,10 +1,20 @@
 """Compiling a call's kernels for a GPU that is not there. It patches the package for good, so run it in a child."""
 
+import re
+
 from ostinato.engine import routing, run
 from ostinato.kernels.launch import Kernel
 from support.cases import Trial
 from support.user_cells import CellCase, CellTrial
 from support.variants import DEVICES
+
+
+def awaits_earlier_kernels(compiled):
+    """Whether a kernel that starts early does so before it touches global memory."""
+    if not getattr(compiled.metadata, "launch_pdl", False):
+        return True
+    before, wait, _ = compiled.asm["ptx"].partition("griddepcontrol.wait")
+    return bool(wait) and not re.search(r"(ld|st|atom|red|prefetch|cp\.async)[\w.:]*\.global", before)
 
 
 def compile_call(target, variant, case):
@@ -21,4 +31,5 @@ def compile_call(target, variant, case):
     routing.route.cache_clear()
     run.precision_of = lambda dtype, where: "half" if dtype.itemsize == 2 else "tf32" if case.tf32 else "exact"
     (CellTrial if isinstance(case, CellCase) else Trial)(case).run(variant.choice)
+    assert [kernel.name for kernel in compiled.values() if not awaits_earlier_kernels(kernel)] == []
     return [(kernel.name, len(kernel.kernel), kernel.metadata.shared) for kernel in compiled.values()]

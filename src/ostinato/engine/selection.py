@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from math import inf
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import torch
 
@@ -27,12 +28,12 @@ _REJECTING = threading.Lock()
 
 
 class Candidates:
-    """The plans for one pass over one layer, best first. One that does not fit once compiled is dropped for good."""
+    """The plans for one pass over one layer, best first. One that does not fit is dropped, with its tapes."""
 
     def __init__(self, layer: Layer, problem: Problem, device: Device | None, choice: Choice) -> None:
         self.layer, self.problem, self.device, self.choice = layer, problem, device, choice
         self.plans: list[Plan] = []
-        self.has_dropped = False
+        self.users: WeakSet[Stack] = WeakSet()
         self.scan: Scan = LoopScan(layer)
         if device is not None:
             allowed = [plan for plan in ranked_plans(problem, device) if self._is_allowed(plan)]
@@ -54,14 +55,15 @@ class Candidates:
             except DoesNotFitError as error:
                 with _REJECTING:
                     if scan is self.scan:  # or else another thread has moved on already
-                        self.has_dropped = True
+                        for stack in self.users:
+                            stack.tapes.clear()
                         self._take_first(self._plans_after(error), str(error))
 
     def _plans_after(self, error: DoesNotFitError) -> list[Plan]:
         """Where the driver refuses a launch, larger ones are not worth compiling."""
-        refused, *others = self.plans
-        limit = refused.waiting_blocks if isinstance(error, NotResidentError) else inf
-        return [plan for plan in others if plan.waiting_blocks < limit]
+        (refused, *others), directions = self.plans, self.problem.directions
+        limit = refused.waiting_blocks(directions) if isinstance(error, NotResidentError) else inf
+        return [plan for plan in others if plan.waiting_blocks(directions) < limit]
 
     def _take_first(self, plans: list[Plan], reason: str) -> None:
         from ostinato.kernels.scans import scan_for
@@ -124,9 +126,8 @@ class Stack:
 
     @property
     def backward_has_one_plan(self) -> bool:
-        """For all layers, now and in any tape. They rank alike, since no backward scan depends on the input's size."""
-        candidates = self.backward.candidates
-        return len(candidates) == 1 or not any(own.has_dropped for own in candidates)
+        """For all layers. No backward scan depends on the input's size, so only a dropped plan can part them."""
+        return len(set(self.backward.plans(self.network.num_layers))) == 1
 
     def _schedule(self, backward: bool) -> Schedule:
         program, network, device = self.program, self.network, self.program.device
@@ -150,7 +151,10 @@ class Stack:
 
     def _candidates(self, layer: Layer, problem: Problem) -> Candidates:
         program = self.program
-        return _shared_candidates((program.layout, program.variant), layer, problem, program.device, program.choice)
+        shared = _shared_candidates((program.layout, program.variant), layer, problem, program.device, program.choice)
+        with _REJECTING:
+            shared.users.add(self)
+        return shared
 
     def _problem(self, layer: Layer, backward: bool) -> Problem:
         program, cell, traced = self.program, layer.cell, trace(layer.cell)

@@ -146,6 +146,7 @@ def _to_addresses(arguments: tuple[Any, ...], pattern: list[Any]) -> tuple[Any, 
         if value is None:
             pattern.append(None)
         elif isinstance(value, tuple):
+            pattern.append(len(value))
             value = _to_addresses(value, pattern)
         elif not isinstance(value, (int, float)):
             dtype, value = value.dtype, value.data_ptr()

@@ -98,7 +98,7 @@ def store_shared_half(address: Value, word: Value) -> None:
 
 @gluon.jit
 def load_global_vector(pointer: Value, enabled: Value) -> Values:
-    """Four words, or zeros where not enabled."""
+    """Four words, or zeros where not enabled. Not `.nc`, since an early kernel runs while they are written."""
     ZEROS: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; "
     INSTRUCTION: gl.constexpr = ZEROS + _if_set(4, "ld.global.v4.b32 {$0, $1, $2, $3}, [$5]")
     operands = (enabled.to(gl.int32), pointer)
@@ -125,15 +125,6 @@ def store_relaxed(pointer: Value, words: Values, enabled: Value) -> None:
     INSTRUCTION: gl.constexpr = "st.relaxed.gpu.global" + _type(len(words)) + " [$2], " + _vector(3, len(words))
     operands = (enabled.to(gl.int32), pointer) + words
     gl.inline_asm_elementwise(_if_set(1, INSTRUCTION), "=r,r,l" + ",r" * len(words), operands, gl.int32, False, 1)
-
-
-@gluon.jit
-def prefetch(pointers: Value, PER_THREAD: gl.constexpr) -> None:
-    """Bring the line of each thread's first pointer into L2."""
-    CONSTRAINTS: gl.constexpr = _constraints(PER_THREAD, 0) + ",l" * PER_THREAD
-    gl.inline_asm_elementwise(
-        f"prefetch.global.L2 [${PER_THREAD}];", CONSTRAINTS, [pointers], gl.int32, False, PER_THREAD
-    )
 
 
 @gluon.jit

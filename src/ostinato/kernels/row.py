@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
+from ostinato.kernels.ahead import prefetch
 from ostinato.kernels.constants import Constants
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.sweeps.backward import add_bias_sums
@@ -129,7 +130,7 @@ def _prefetch(args: Fields, first_row: Value, units: Value, ROW: gl.constexpr) -
     if STAGE.input_size:
         sources += (args.x + row.to(gl.int64) * STAGE.input_size + share * STAGE.input_size // ROW.lanes,)
     for index in gl.static_range(len(sources)):
-        ptx.prefetch(sources[index], 1)
+        prefetch(sources[index], 1)
 
 
 @gluon.jit

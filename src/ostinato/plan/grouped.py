@@ -18,6 +18,9 @@ ALLOWANCE_PER_DEPTH = 1e-4  # cuBLAS takes that long even where the result is ti
 
 PIECE_MICROSECONDS = {"half": 0.14, "tf32": 0.25, "exact": 0.38}  # of one tile's depth
 UNALIGNED_SLOWDOWN = {"half": 2.7, "tf32": 1.45, "exact": 1.45}
+LAUNCH_MICROSECONDS, ADDING_MICROSECONDS = 2.4, 3.7  # the second launch adds a split's parts
+PIECES_FOR_BOTH_ENDS = 2.3  # filling a tile's pipeline, and storing it
+SLOWDOWN_PER_BLOCK = 0.76  # of those that share a processor
 SPLIT_BLOCKS = 3  # for each processor
 # Up to this depth cuBLAS often leaves TF32 unused, and a ReLU after the product would magnify the difference.
 MAX_EXACT_DEPTH = 32
@@ -53,12 +56,13 @@ def group_plan(
     piece = PIECE_MICROSECONDS[precision] * (UNALIGNED_SLOWDOWN[precision] if has_odd_factors else 1)
 
     def microseconds(splits: int) -> float:
-        pieces, crowding = terms * ceil_div(depth, tile.depth * splits), 0.76 * tiles * splits / device.processors
-        return 2.4 + 3.7 * (splits > 1) + piece * (pieces + 2.3) * (1 + crowding)
+        pieces = terms * ceil_div(depth, tile.depth * splits) + PIECES_FOR_BOTH_ENDS
+        slowdown = 1 + SLOWDOWN_PER_BLOCK * tiles * splits / device.processors
+        return LAUNCH_MICROSECONDS + ADDING_MICROSECONDS * (splits > 1) + piece * pieces * slowdown
 
     # Elsewhere than in a weight gradient, a second launch would cost the host as much as cuBLAS does.
     most = min(SPLIT_BLOCKS * device.processors // tiles, depth // (2 * tile.depth)) if form.transposes_left else 1
-    splits = min(1, max(1, most), key=microseconds)
+    splits = min((1, max(1, most)), key=microseconds)
     is_odd = has_odd_factors or any(width % vector for _, width, _ in sizes)
     allowed = (len(sizes) * terms + sums) * (UNALIGNED_ALLOWANCE if is_odd else ALLOWANCE)
     allowed += len(sizes) * depth * ALLOWANCE_PER_DEPTH

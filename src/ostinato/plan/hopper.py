@@ -41,13 +41,12 @@ class HopperPlan:
         return self.team.stages[0].input_product is not None
 
     @property
-    def waiting_blocks(self) -> int:
-        """That must be resident together, for each direction."""
-        return self.team.blocks * (self.teams if self.team.is_global else 1)
-
-    @property
     def family(self) -> str:
         return "hopper " + ("grid" if self.team.is_global else "cluster" if self.team.blocks > 1 else "block")
+
+    def waiting_blocks(self, directions: int) -> int:
+        """How many must be resident together."""
+        return self.team.blocks * (self.teams * self.directions_at_once if self.team.is_global else 1)
 
     def __str__(self) -> str:
         clusters = f" in clusters of {self.team.cluster}" if self.team.is_global and self.team.cluster > 1 else ""

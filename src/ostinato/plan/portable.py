@@ -47,12 +47,11 @@ class PortablePlan:
         return sum(tile.blocks for tile in self.tiles)
 
     @property
-    def waiting_blocks(self) -> int:
-        return 1 if self.exchange == "none" else self.teams * self.blocks
-
-    @property
     def family(self) -> str:
         return f"triton {self.algorithm}"
+
+    def waiting_blocks(self, directions: int) -> int:
+        return 1 if self.exchange == "none" else self.teams * self.blocks * directions
 
     def __str__(self) -> str:
         tile = self.tiles[0]

@@ -23,7 +23,7 @@ class Device(NamedTuple):
     resident_clusters: tuple[int, ...] = ()  # Hopper only: for widths from 1, with one block on each processor
 
     @property
-    def overlaps_launches(self) -> bool:
+    def starts_kernels_early(self) -> bool:
         return self.backend == "cuda" and int(self.arch) >= 90
 
     @property

@@ -14,7 +14,8 @@ FRAGMENT_REGISTERS = 4
 # What the cell gives up where weights overflow. On an H200's whole GPU that saved 1-4%, but in a cluster it lost.
 CELL_MARGIN = 16
 # Beyond a product's needs. With little room the assembler runs its independent chains of mma one after another, which
-# cost an H200 up to 6% of a step. A cell that is doubled has as much use for room, so it gets CELL_ROOM first.
+# cost an H200 up to 6% of a step. A doubled cell needs room too: if it would keep less than CELL_ROOM, the product
+# gets only FAIR_ROOM.
 LEAST_ROOM, FAIR_ROOM, ENOUGH_ROOM = 16, 24, 40
 CELL_ROOM = 32
 

@@ -14,12 +14,14 @@ MAX_WEIGHTS = 160  # of a lane's 255 registers
 class RowPlan:
     algorithm: ClassVar[str] = "persistent"
     family: ClassVar[str] = "warp"
-    waiting_blocks: ClassVar[int] = 1
 
     lanes: int  # for each sequence
     warps: int  # for each direction
     fuses_input: bool
     microseconds: float  # a prediction, for ranking
+
+    def waiting_blocks(self, directions: int) -> int:
+        return 1
 
     def __str__(self) -> str:
         fused = ", input product fused" if self.fuses_input else ""

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
+from ostinato.kernels.ahead import prefetch
 from ostinato.kernels.hopper.block import (
     Block,
     Item,
@@ -87,9 +88,9 @@ def _load_sources(args: Fields, block: Block, place: Place, units: Value, PART: 
     )
     for index in gl.static_range(len(later)):
         if later[index].shape[1] > 1:
-            ptx.prefetch(later[index], PART.geometry.lane_units)
+            prefetch(later[index], PART.geometry.lane_units)
         elif index >= len(later) - 1 or later[index - 1].shape[1] > 1:  # the first and last statistics
-            ptx.prefetch(later[index], 1)
+            prefetch(later[index], 1)
     return hold(loaded)
 
 

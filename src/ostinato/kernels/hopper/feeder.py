@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
+from ostinato.kernels.ahead import prefetch
 from ostinato.kernels.hopper.block import Block, Item, after, fed_operand_of, posted_operand, span_of
 from ostinato.kernels.hopper.exchange import poll, polled_words, store_untagged
 from ostinato.kernels.hopper.lanes import tile_indices
@@ -45,7 +46,7 @@ def _load_input(args: Fields, block: Block, item: Item, PART: gl.constexpr) -> V
     for chunk in gl.static_range(PRODUCT.chunks):
         columns = chunk * PRODUCT.chunk_width + tile_indices(PER_LANE)[1]
         chunks += (gl.load(row + columns, place.active & (columns < STAGE.input_size), 0),)
-        ptx.prefetch(later_row + gl.minimum(columns, STAGE.input_size - 1), PER_LANE)
+        prefetch(later_row + gl.minimum(columns, STAGE.input_size - 1), PER_LANE)
     return hold(chunks)
 
 

@@ -94,6 +94,7 @@ class Spread(NamedTuple):
 
 @cache
 def _kernel(parts: tuple[Part, ...], team: Team, device: Device) -> Kernel:
+    """A cooperative launch wants most of the processors at once, so only the others start early."""
     options = {
         "num_warps": 16,
         "maxnreg": 128,

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,6 +11,8 @@ from ostinato.kernels import ptx
 from ostinato.kernels.hopper.lanes import max_in_row, own_row, row_lane, to_lane_values
 from ostinato.kernels.hopper.scaling import TAGGABLE_TOP, WIDE_TOP, scales_for
 from ostinato.kernels.values import Value, Values
+
+FLOAT16_MAX, BFLOAT16_MAX = (gl.constexpr(torch.finfo(dtype).max) for dtype in (torch.float16, torch.bfloat16))
 
 
 class Encoded(NamedTuple):
@@ -38,10 +41,14 @@ def _largest(values: Values) -> Value:
 
 @gluon.jit
 def _sparing_last_bit(value: Value, FORMAT: gl.constexpr) -> Value:
-    """The nearest 16-bit value whose last bit is clear. A NaN would wrap around."""
+    """The nearest 16-bit value whose last bit is clear. The largest, infinity and NaN are left to lose that bit."""
     DTYPE: gl.constexpr = gl.bfloat16 if FORMAT == "bf16" else gl.float16
     bits = value.to(DTYPE, fp_downcast_rounding="rtz").to(gl.int16, bitcast=True)
-    return gl.where(value == value, (bits + 1 & -2).to(DTYPE, bitcast=True).to(gl.float32), value)
+    return gl.where(
+        gl.abs(value) < (BFLOAT16_MAX if FORMAT == "bf16" else FLOAT16_MAX),
+        (bits + 1 & -2).to(DTYPE, bitcast=True).to(gl.float32),
+        value,
+    )
 
 
 @gluon.jit

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ostinato.kernels.ahead import await_earlier_and_admit_next
 from ostinato.kernels.constants import Constants
 from ostinato.kernels.hopper.scaling import WIDE_TOP, magnitude, scales_for
 from ostinato.kernels.launch import Kernel
-from ostinato.kernels.overlap import await_earlier_and_admit_next
 from ostinato.kernels.sweeps.places import of_direction
 from ostinato.kernels.values import Value, Values
 from ostinato.layer import rounded_up

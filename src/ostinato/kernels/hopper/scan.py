@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
+from ostinato.kernels.ahead import await_earlier_kernels
 from ostinato.kernels.hopper.block import (
     Block,
     Item,
@@ -29,7 +30,6 @@ from ostinato.kernels.hopper.feeder import feed_inputs, feed_operands
 from ostinato.kernels.hopper.product import has_results, load_resident, multiply, with_early_overflow
 from ostinato.kernels.hopper.roster import enrol
 from ostinato.kernels.launch import block_barrier
-from ostinato.kernels.overlap import await_earlier_kernels
 from ostinato.kernels.sweeps.places import own_span, rows_in_steps
 from ostinato.kernels.sweeps.ragged import span_until
 from ostinato.kernels.values import Fields, Value

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ostinato.kernels.ahead import prefetch
 from ostinato.kernels.sweeps.backward import add_bias_sums
 from ostinato.kernels.sweeps.places import (
     Place,
@@ -19,7 +20,7 @@ from ostinato.kernels.sweeps.places import (
 from ostinato.kernels.values import Fields, Value, Values
 from ostinato.sequences import Span
 
-SECTOR = tl.constexpr(16)  # elements that one prefetch covers
+PREFETCHED_UNITS = tl.constexpr(16)  # for each instruction: half a line of float32
 
 
 class Turn(NamedTuple):
@@ -64,13 +65,14 @@ def prefetch_sources(args: Fields, where: Where, row: Value, PART: tl.constexpr)
     """Bring a step's sources into L2, which holds no register. Only NVIDIA GPUs can."""
     STAGE: tl.constexpr = PART.stage
     if PART.backend == "cuda":
-        sectors = (
-            where.block * PART.tile.units + SECTOR * tl.arange(0, (PART.tile.units + SECTOR - 1) // SECTOR)[None, :]
+        firsts = (
+            where.block * PART.tile.units
+            + PREFETCHED_UNITS * tl.arange(0, (PART.tile.units + PREFETCHED_UNITS - 1) // PREFETCHED_UNITS)[None, :]
         )
-        units = tl.minimum(sectors, STAGE.width - 1)
+        units = tl.minimum(firsts, STAGE.width - 1)
         sources = STAGE.sweep.sources(args, where.direction, nearest_row(args, row), units, STAGE)
         for index in tl.static_range(len(sources)):
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [sources[index]], tl.int32, False, 1)
+            prefetch(sources[index], 1)
 
 
 @triton.jit

@@ -3,16 +3,36 @@
 Sizes are run-time values, so layers and modules share compilations. The grid is (tile, job, split).
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from ostinato.kernels.ahead import await_earlier_and_admit_next
 from ostinato.kernels.interpreter import loop_bound, store_rounded
-from ostinato.kernels.overlap import await_earlier_and_admit_next
 from ostinato.kernels.portable.product import TF32_LIFT, add_product, load_factor
 from ostinato.kernels.sweeps.places import of_direction
-from ostinato.kernels.values import Value, Values
+from ostinato.kernels.values import Fields, Value, Values
 
 SUMMED_TILE = tl.constexpr(64)
+
+
+class Job(NamedTuple):
+    """One term of one result."""
+
+    out: Tensor
+    left: Tensor
+    right: Tensor
+    out_pitch: int
+    left_pitch: int
+    right_pitch: int
+    height: int
+    width: int
+    depth: int
+    first_row: int
+    run_length: int
+    run_stride: int
 
 
 @triton.jit
@@ -32,33 +52,42 @@ def _aligned(size: Value, ALIGNMENT: tl.constexpr) -> Value:
 
 @triton.jit
 def _load_piece(
-    matrix: Value, pitch: Value, rows: Value, columns: Value, mask: Value, ALIGNMENT: tl.constexpr, LAUNCH: tl.constexpr
+    matrix: Value,
+    pitch: Value,
+    lines: Values,
+    depths: Values,
+    IS_DEPTH_MAJOR: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    LAUNCH: tl.constexpr,
 ) -> Value:
-    """Either of `rows` and `columns` may run along either axis of the piece."""
-    values = load_factor(matrix + rows.to(tl.int64) * _aligned(pitch, ALIGNMENT) + columns, mask, True, LAUNCH)
+    """A factor's lines are the result's rows or columns."""
+    stored_line, line, line_count = lines
+    depth, depth_count = depths
+    if IS_DEPTH_MAJOR:
+        row, column, mask = depth, line, (depth < depth_count) & (line < _aligned(line_count, ALIGNMENT))
+    else:
+        row, column, mask = stored_line, depth, (line < line_count) & (depth < _aligned(depth_count, ALIGNMENT))
+    values = load_factor(matrix + row.to(tl.int64) * _aligned(pitch, ALIGNMENT) + column, mask, True, LAUNCH)
+    # One instruction where exact rounding takes four, which saved up to 8% on an H200.
     return values * TF32_LIFT if LAUNCH.dot_precision == "tf32" else values
 
 
 @triton.jit
-def _add_term(sums: Value, job: Values, row: Value, stored_row: Value, column: Value, LAUNCH: tl.constexpr) -> Value:
+def _add_term(sums: Value, job: Fields, row: Value, stored_row: Value, column: Value, LAUNCH: tl.constexpr) -> Value:
     STEP: tl.constexpr = LAUNCH.tile.depth
-    _, left, right, _, left_pitch, right_pitch, height, width, depth, _, _, _ = job
-    share = tl.cdiv(depth, STEP * tl.num_programs(2)) * STEP
+    rows = stored_row, row, job.height
+    columns = column, column, job.width
+    share = tl.cdiv(job.depth, STEP * tl.num_programs(2)) * STEP
     first = tl.program_id(2) * share
-    for start in range(loop_bound(first), loop_bound(tl.minimum(first + share, depth)), STEP):
-        along, down = start + tl.arange(0, STEP)[None, :], start + tl.arange(0, STEP)[:, None]
-        if LAUNCH.transposes_left:
-            mask = (along < depth) & (row < _aligned(height, LAUNCH.left))
-            lefts = _load_piece(left, left_pitch, along, row, mask, LAUNCH.left, LAUNCH)
-        else:
-            mask = (row < height) & (along < _aligned(depth, LAUNCH.left))
-            lefts = _load_piece(left, left_pitch, stored_row, along, mask, LAUNCH.left, LAUNCH)
-        if LAUNCH.transposes_right:
-            mask = (column < width) & (down < _aligned(depth, LAUNCH.right))
-            rights = _load_piece(right, right_pitch, column, down, mask, LAUNCH.right, LAUNCH)
-        else:
-            mask = (down < depth) & (column < _aligned(width, LAUNCH.right))
-            rights = _load_piece(right, right_pitch, down, column, mask, LAUNCH.right, LAUNCH)
+    for start in range(loop_bound(first), loop_bound(tl.minimum(first + share, job.depth)), STEP):
+        along = start + tl.arange(0, STEP)[None, :], job.depth
+        down = start + tl.arange(0, STEP)[:, None], job.depth
+        lefts = _load_piece(
+            job.left, job.left_pitch, rows, along, LAUNCH.transposes_left, LAUNCH.left_alignment, LAUNCH
+        )
+        rights = _load_piece(
+            job.right, job.right_pitch, columns, down, not LAUNCH.transposes_right, LAUNCH.right_alignment, LAUNCH
+        )
         sums = add_product(sums, lefts, rights, LAUNCH)
     return sums
 
@@ -67,17 +96,20 @@ def _add_term(sums: Value, job: Values, row: Value, stored_row: Value, column: V
 def _multiply_tile(jobs: Values, index: Value, LAUNCH: tl.constexpr) -> None:
     HEIGHT: tl.constexpr = LAUNCH.tile.height
     WIDTH: tl.constexpr = LAUNCH.tile.width
-    out, _, _, pitch, _, _, height, width, _, first_row, run_length, run_stride = _pick(jobs[0], index)
-    across = tl.cdiv(width, WIDTH)
-    if tl.program_id(0) < across * tl.cdiv(height, HEIGHT):
+    job = Job(*_pick(jobs[0], index))
+    across = tl.cdiv(job.width, WIDTH)
+    if tl.program_id(0) < across * tl.cdiv(job.height, HEIGHT):
         row = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
         column = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
-        stored_row = row if LAUNCH.transposes_left else first_row + row // run_length * run_stride + row % run_length
+        stored_row = row
+        if not LAUNCH.transposes_left:
+            stored_row = job.first_row + row // job.run_length * job.run_stride + row % job.run_length
         sums = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for term in tl.static_range(len(jobs)):
-            sums = _add_term(sums, _pick(jobs[term], index), row, stored_row, column, LAUNCH)
-        start = out + (tl.program_id(2) * height + stored_row).to(tl.int64) * _aligned(pitch, LAUNCH.out)
-        store_rounded(start + column, sums, (row < height) & (column < _aligned(width, LAUNCH.out)))
+            sums = _add_term(sums, Job(*_pick(jobs[term], index)), row, stored_row, column, LAUNCH)
+        pitch, width = _aligned(job.out_pitch, LAUNCH.out_alignment), _aligned(job.width, LAUNCH.out_alignment)
+        start = job.out + (tl.program_id(2) * job.height + stored_row).to(tl.int64) * pitch
+        store_rounded(start + column, sums, (row < job.height) & (column < width))
 
 
 @triton.jit
@@ -96,7 +128,7 @@ def _sum_columns(job: Values) -> None:
 @triton.jit
 def grouped_products(jobs: Values, summings: Values, results: Value, LAUNCH: tl.constexpr) -> None:
     """`jobs` is [term][result]. The summings follow the results on the grid's second axis."""
-    await_earlier_and_admit_next(LAUNCH.overlaps)
+    await_earlier_and_admit_next(LAUNCH.starts_early)
     index = tl.program_id(1)
     if index < results:
         _multiply_tile(jobs, index, LAUNCH)

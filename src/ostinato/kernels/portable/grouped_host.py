@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import gcd
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ostinato.kernels.launch import Kernel
-from ostinato.kernels.portable.grouped import SUMMED_TILE, grouped_products
+from ostinato.kernels.portable.grouped import SUMMED_TILE, Job, grouped_products
 from ostinato.kernels.portable.product import Arithmetic
 from ostinato.plan import Device
 from ostinato.plan.grouped import GroupPlan, GroupTile
@@ -23,38 +23,21 @@ FEWEST_SLOTS = 4  # a list of jobs is padded to a power of two, since its length
 Entry = TypeVar("Entry")
 
 
-class Job(NamedTuple):
-    """One term of one result."""
-
-    out: Tensor
-    left: Tensor
-    right: Tensor
-    out_pitch: int
-    left_pitch: int
-    right_pitch: int
-    height: int
-    width: int
-    depth: int
-    first_row: int
-    run_length: int
-    run_stride: int
-
-
 @dataclass(frozen=True, repr=False)
 class Launch(Arithmetic):
-    overlaps: bool  # the launch before it
+    starts_early: bool
     tile: GroupTile
     transposes_left: bool
     transposes_right: bool
-    # Alignments, in elements, of every row's start and end.
-    out: int
-    left: int
-    right: int
+    # The elements of a vector, which divide every pitch and every row's length.
+    out_alignment: int
+    left_alignment: int
+    right_alignment: int
 
 
 @cache
 def _kernel(launch: Launch, device: Device) -> Kernel:
-    return Kernel(grouped_products, launch, device, num_warps=4, num_stages=4, launch_pdl=launch.overlaps)
+    return Kernel(grouped_products, launch, device, num_warps=4, num_stages=4, launch_pdl=launch.starts_early)
 
 
 def _alignment(matrices: Iterable[Tensor]) -> int:
@@ -84,7 +67,7 @@ def launch_group(
     factors = [own.lefts[0] for own in products], [own.rights[0] for own in products]
     alignments = map(_alignment, (outs, *factors))
     kernel = _kernel(
-        Launch(plan.precision, device.backend, device.overlaps_launches, plan.tile, *form, *alignments), device
+        Launch(plan.precision, device.backend, device.starts_kernels_early, plan.tile, *form, *alignments), device
     )
 
     def launch(multiplied: Sequence[Product], summed: Sequence[Summing], splits: int) -> None:

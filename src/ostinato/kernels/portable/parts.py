@@ -43,7 +43,7 @@ class Part(Arithmetic):
     exchange: Exchange
     multiplies_own: bool
     threads: int
-    overlaps: bool  # the launch before it
+    starts_early: bool
 
     @property
     def padded_gates(self) -> int:
@@ -133,7 +133,7 @@ def parts_of(stages: tuple[Stage, ...], plan: PortablePlan, device: Device) -> t
             exchange=plan.exchange,
             multiplies_own=plan.multiplies_own,
             threads=device.warp_lanes * plan.warps,
-            overlaps=device.overlaps_launches,
+            starts_early=device.starts_kernels_early,
         )
         for index, stage in enumerate(stages)
     )

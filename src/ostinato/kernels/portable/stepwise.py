@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from ostinato.kernels.ahead import await_earlier_and_admit_next
 from ostinato.kernels.interpreter import store_rounded
-from ostinato.kernels.overlap import await_earlier_and_admit_next
 from ostinato.kernels.portable.block import (
     Turn,
     Where,
@@ -71,7 +71,7 @@ def _publish(args: Fields, link: Fields, where: Where, operand: Values, number: 
 @triton.jit
 def stepwise_scan(args: Fields, link: Fields, turn: Turn, span: Span, PART: tl.constexpr) -> None:
     STAGE: tl.constexpr = PART.stage
-    await_earlier_and_admit_next(PART.overlaps)
+    await_earlier_and_admit_next(PART.starts_early)
     where = locate(tl.program_id(0) % PART.tile.blocks, tl.program_id(0) // PART.tile.blocks, PART)
     place = place_of(args, where, own_span(args, where.direction, span, STAGE), turn.first, STAGE)
     prefetch_sources(args, where, place.row, PART)

@@ -35,7 +35,7 @@ class Link(NamedTuple):
 
 @cache
 def _scan_kernel(part: Part, warps: int, pipelining: int, device: Device) -> Kernel:
-    return Kernel(stepwise_scan, part, device, num_warps=warps, num_stages=pipelining, launch_pdl=part.overlaps)
+    return Kernel(stepwise_scan, part, device, num_warps=warps, num_stages=pipelining, launch_pdl=part.starts_early)
 
 
 @cache
