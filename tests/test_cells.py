@@ -161,6 +161,13 @@ def test_lowered_cell_matches_autograd(cell, mode):
     torch.testing.assert_close(run_lowered(cell, *arguments, mode), expected, rtol=1e-5, atol=3e-6)
 
 
+def test_a_quotient_by_a_root_keeps_its_numerator():
+    """It is lowered to a product with the reciprocal root."""
+    cell = Cell("scaled", 1, 1, lambda x, r, state: (state[0] / (2 + (x[0] + r[0]) ** 2).sqrt(),))
+    *arguments, expected = example(cell)
+    torch.testing.assert_close(run_lowered(cell, *arguments), expected, rtol=1e-5, atol=3e-6)
+
+
 def test_slots():
     layouts = {cell.name: (trace(cell).slots, trace(cell).recurrent_slots, trace(cell).reads_output) for cell in CELLS}
     assert layouts["lstm"] == (4, (0, 1, 2, 3), False)

@@ -65,11 +65,22 @@ def test_every_length_that_has_a_tape_takes_the_next_plan(driver, backward):
     for steps in lengths:
         train(module, steps, times=RUNS_BEFORE_RECORDING + 2)
     driver.refuses = lambda parts: parts[0].stage.backward == backward and parts[0].geometry.blocks > 4
-    for steps in lengths:
-        train(module, steps)
+    train(module, lengths[0])
+    refusals = len(driver.refused)
+    train(module, lengths[1])
+    assert len(driver.refused) == refusals, "a tape has outlived its plan"
     explanation = ostinato.explain(module, torch.zeros(20, 4, 64))
     assert all(plan.waiting_blocks(2) <= 4 for plan in (explanation.backward if backward else explanation.forward))
-    assert 0 < len({kernel.constants.parts[0].geometry.blocks for kernel in driver.refused}) <= 3
+    assert refusals > 0
+
+
+def test_only_smaller_launches_are_tried_after_a_refusal(driver):
+    driver.refuses = lambda parts: parts[0].geometry.blocks > 4
+    with torch.no_grad():
+        ostinato.LSTM(64, 256)(torch.zeros(20, 4, 64))
+    blocks = [kernel.constants.parts[0].geometry.blocks for kernel in driver.refused]
+    assert blocks
+    assert blocks == sorted(set(blocks), reverse=True)
 
 
 def test_backward_is_not_run_again_if_a_layer_may_have_overwritten_its_record(driver):

@@ -22,6 +22,7 @@ from ostinato.tape import Fresh, call_with_tensors, current_recorder
 
 block_barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # renamed in Triton 3.7
 
+# The driver's words for a grid that cannot be resident at once. Triton passes on no error code.
 REFUSALS = ("too many blocks in cooperative launch", "cluster misconfiguration")
 
 Grid = tuple[int, int, int]

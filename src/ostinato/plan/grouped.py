@@ -21,13 +21,15 @@ UNALIGNED_SLOWDOWN = {"half": 2.7, "tf32": 1.45, "exact": 1.45}
 LAUNCH_MICROSECONDS, ADDING_MICROSECONDS = 2.4, 3.7  # the second launch adds a split's parts
 PIECES_FOR_BOTH_ENDS = 2.3  # filling a tile's pipeline, and storing it
 SLOWDOWN_PER_BLOCK = 0.76  # of those that share a processor
-SPLIT_BLOCKS = 3  # for each processor
+SPLIT_BLOCKS = 3  # for each processor; by the slowdown above, more would gain little
 # Up to this depth cuBLAS often leaves TF32 unused, and a ReLU after the product would magnify the difference.
 MAX_EXACT_DEPTH = 32
 
 
 @dataclass(frozen=True)
 class GroupTile:
+    """The defaults were the fastest of the sizes timed on an H200."""
+
     height: int
     width: int = 64
     depth: int = 32

@@ -15,7 +15,7 @@ FRAGMENT_REGISTERS = 4
 CELL_MARGIN = 16
 # Beyond a product's needs. With little room the assembler runs its independent chains of mma one after another, which
 # cost an H200 up to 6% of a step. A doubled cell needs room too: if it would keep less than CELL_ROOM, the product
-# gets only FAIR_ROOM.
+# gets only FAIR_ROOM. A cell is not doubled if that leaves the product less than LEAST_ROOM.
 LEAST_ROOM, FAIR_ROOM, ENOUGH_ROOM = 16, 24, 40
 CELL_ROOM = 32
 

@@ -123,6 +123,7 @@ def _request(args: Fields, block: Block, item: Item, PART: gl.constexpr) -> Valu
 @gluon.jit
 def _across(block: Block, item: Item, units: Value, PART: gl.constexpr) -> Values:
     GEOMETRY: gl.constexpr = PART.geometry
+    # Without idle lanes the mask is a constant, which the compiler drops.
     across = (real_units(tile_indices(GEOMETRY.lane_units)[0], units, PART.stage) | (not PART.has_idle_lanes),)
     if GEOMETRY.partials_bytes:
         memory = tile_memory(item.tile, GEOMETRY) + GEOMETRY.tile_partials_offset

@@ -30,7 +30,7 @@ def _times(values: Values, scale: Value) -> Values:
 
 @gluon.jit
 def _largest(values: Values) -> Value:
-    """The largest magnitude. Its bits order as `magnitude`'s do."""
+    """The largest absolute value, or NaN if any is: it orders as `scaling.magnitude` does."""
     if len(values) == 1:
         largest = gl.abs(values[0])
     else:

@@ -106,6 +106,7 @@ def reduce_in_cluster(
     BLOCKS: gl.constexpr = (STAGE.width + UNITS - 1) // UNITS
     WORDS: gl.constexpr = len(values) + VARIED
     is_real, memory, buffer_bytes, step, rank, tile_rows = across
+    # A constant where the blocks are equal, which spares a division at run time.
     own_units = gl.minimum(STAGE.width - rank * UNITS, UNITS) if STAGE.width % UNITS else gl.to_tensor(UNITS)
     words = _in_block(values, VARIED, is_real, own_units.to(gl.float32))
     words += words[:1] * 3  # fills the last message

@@ -15,7 +15,7 @@ from ostinato.kernels.portable.product import TF32_LIFT, add_product, load_facto
 from ostinato.kernels.sweeps.places import of_direction
 from ostinato.kernels.values import Fields, Value, Values
 
-SUMMED_TILE = tl.constexpr(64)
+SUMMED_TILE = tl.constexpr(64)  # as wide as a product's tile, whose warps it shares
 
 
 class Job(NamedTuple):

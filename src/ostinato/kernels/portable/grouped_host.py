@@ -18,7 +18,8 @@ from ostinato.plan.problem import ceil_div, next_power_of_two
 from ostinato.product_group import Form, Product, Summing
 from ostinato.sequences import Rows
 
-FEWEST_SLOTS = 4  # a list of jobs is padded to a power of two, since its length is part of a compilation
+# The length of a list of jobs is part of a compilation, so it is padded: to this, or to a power of two.
+FEWEST_SLOTS = 4  # the two weight gradients of two directions
 
 Entry = TypeVar("Entry")
 
