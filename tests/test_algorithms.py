@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ostinato.choice import Choice
 from ostinato.engine.routing import route
+from ostinato.plan.portable import LIBRARY_METHODS
 from support import variants
 from support.cases import CELLS, GRADIENTS, LAYOUTS, LOOP, Case, Trial, check
 from support.design import Design
@@ -30,7 +31,7 @@ def tiled(algorithm, rows):
     """Force tiles small enough that both the units and the batch need several."""
 
     def accepts(problem, plan):
-        return plan.method != "library" and all(tile.rows <= rows and tile.units <= 16 for tile in plan.tiles)
+        return plan.method not in LIBRARY_METHODS and all(tile.rows <= rows and tile.units <= 16 for tile in plan.tiles)
 
     return Choice(algorithm, False, accepts)
 

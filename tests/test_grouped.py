@@ -43,10 +43,9 @@ def draw_product(draw, form, terms, dtype, multiple):
 def test_a_group_gives_exact_results_and_writes_nothing_else(form, multiple, precision, monkeypatch):
     draw, dtype = random.Random(f"{form} {multiple} {precision}"), DTYPES[precision]
     torch.manual_seed(0)
-    for splits in (0, 1, 3) if form == WEIGHT_GRADIENT else (0, 1):
-        monkeypatch.setattr(
-            multiplying, "group_plan", lambda *group, own=splits: group_plan(*group)._replace(splits=own)
-        )
+    for uses_library, splits in [(True, 1), (False, 1), (False, 3)][: 2 + (form == WEIGHT_GRADIENT)]:
+        forced = {"uses_library": uses_library, "splits": splits}
+        monkeypatch.setattr(multiplying, "group_plan", lambda *group, own=forced: group_plan(*group)._replace(**own))
         products, wanted = zip(
             *(draw_product(draw, form, 1 + (form == INPUT_GRADIENT), dtype, multiple) for _ in range(3)), strict=True
         )
@@ -83,11 +82,13 @@ def test_factors_are_rounded_without_bias_or_not_at_all(precision, depth, limit)
     ("sizes", "form", "splits"),
     [
         ((100, 512, 128), INPUT_PRODUCT, range(1, 2)),
-        ((100_000, 512, 128), INPUT_PRODUCT, range(1)),
-        ((8, 640, 8000), INPUT_GRADIENT, range(1)),
+        ((100_000, 512, 128), INPUT_PRODUCT, None),
+        ((8, 640, 8000), INPUT_GRADIENT, None),
         ((96, 24, 20_000), WEIGHT_GRADIENT, range(16, 400)),
-        ((4096, 1024, 20_000), WEIGHT_GRADIENT, range(1)),
+        ((4096, 1024, 20_000), WEIGHT_GRADIENT, None),
     ],
 )
 def test_large_products_go_to_the_library_and_long_gradients_are_split(sizes, form, splits):
-    assert group_plan((sizes, sizes), 1, 0, form, "tf32", H200).splits in splits
+    plan = group_plan((sizes, sizes), 1, 0, form, "tf32", H200)
+    assert plan.uses_library == (splits is None)
+    assert plan.splits in (splits or [1])

@@ -78,7 +78,10 @@ def matmul(
     transpose_right: bool = False,
     accumulate: bool = False,
 ) -> None:
-    """`out = left @ right`, or `+=`, for matrices whose rows are contiguous. `out` and `left` may be batches."""
+    """`out = left @ right`, or `+=`, for matrices whose rows are contiguous. `out` and `left` may be batches.
+
+    Factors in float16 may have a float32 result.
+    """
     multiplies = out.numel() * left.shape[-2 if transpose_left else -1]
     if precision == "tf32" and not (transpose_left or transpose_right) and _repays_transposing(right, multiplies):
         right, transpose_right = right.T.contiguous(), True
@@ -134,7 +137,10 @@ def _multiply(
     out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
 ) -> None:
     transpose_left, transpose_right = transposes
+    if out.is_meta:
+        return
     if not (out.is_cuda and out.dtype in DATA_TYPES and torch.version.cuda):
+        left, right = left.to(out.dtype), right.to(out.dtype)
         left, right = left.mT if transpose_left else left, right.T if transpose_right else right
         if out.dim() == 2:
             torch.addmm(out, left, right, beta=int(accumulate), out=out)
@@ -145,7 +151,7 @@ def _multiply(
 
     def described(matrix: Tensor) -> tuple[Any, ...]:
         spacing = [matrix.stride(0) if matrix.dim() == 3 else 0 for _ in batch]
-        return matrix, DATA_TYPES[out.dtype], max(matrix.stride(-2), matrix.shape[-1]), *spacing
+        return matrix, DATA_TYPES[matrix.dtype], max(matrix.stride(-2), matrix.shape[-1]), *spacing
 
     # cuBLAS is column-major: it computes the transpose of the result from the operands in the other order.
     arguments = (

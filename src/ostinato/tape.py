@@ -76,7 +76,7 @@ class Recorder(DispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
         views = result if isinstance(result, list) else [result]
-        if operation.is_view and _share_memory(views[0], args[0]):  # `to` and `reshape` may have copied
+        if operation.is_view and _is_plain_view(views[0], args[0]):
             base = self._origin(args[0])
             for view in views:
                 offset = base.offset + view.data_ptr() - args[0].data_ptr()
@@ -166,8 +166,9 @@ class Recorder(DispatchMode):
         return name
 
 
-def _share_memory(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+def _is_plain_view(view: Tensor, base: Tensor) -> bool:
+    """`to` and `reshape` may have copied, and `as_strided` cannot repeat a change of dtype."""
+    return view.dtype == base.dtype and view.untyped_storage().data_ptr() == base.untyped_storage().data_ptr()
 
 
 def _rebuilt(like: Any, items: list[Any]) -> Any:

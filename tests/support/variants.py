@@ -7,6 +7,7 @@ from functools import cached_property
 from facts import H200
 from ostinato.choice import Choice
 from ostinato.plan import Device
+from ostinato.plan.portable import LIBRARY_METHODS
 from ostinato.plan.stepwise import stepwise_plans
 from support.cases import Case
 
@@ -64,7 +65,7 @@ def rows(count):
 
     def accepts(problem, plan):
         sizes = [other.tiles[0].rows for other in stepwise_plans(problem, DEVICES["sm_90"])]
-        return plan.method != "library" and plan.tiles[0].rows == max(size for size in sizes if size <= count)
+        return plan.method not in LIBRARY_METHODS and plan.tiles[0].rows == max(size for size in sizes if size <= count)
 
     return accepts
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ostinato.cells.tracing import trace
-from ostinato.layer import Layer, Precision, Sweep
+from ostinato.layer import Layer, Precision, Scan, Sweep
 from ostinato.matmul import matmul
 from ostinato.network import Weights
 from ostinato.sequences import Sequences
@@ -63,7 +63,7 @@ def _as_tensors(gradients: Sequence[Tensor | float], like: Tensor) -> States:
     return tuple(each if isinstance(each, Tensor) else torch.full_like(like, each) for each in gradients)
 
 
-class LoopScan:
+class LoopScan(Scan):
     """`differentiable` makes the forward scan use only operations that autograd and `torch.func` can follow."""
 
     fuses_input = True

@@ -32,9 +32,9 @@ def multiply_all(
     summings = [Summing(out, parts.sum(0)[None] if len(parts) > MAX_SUMMED_PARTS else parts) for out, parts in summings]
     sizes, terms = tuple(own.sizes(form) for own in products), len(products[0].lefts)
     plan = group_plan(sizes, terms, len(summings), form, precision, device)
-    if not plan.splits:
+    if plan.uses_library:
         _by_library(products, form, precision, ())
-    if plan.splits or summings:
+    if summings or not plan.uses_library:
         launch_group(products, summings, form, plan, device)
 
 

@@ -3,7 +3,6 @@
 Every tensor is contiguous and on the current device. Data may have any shape whose rows are as `Sequences` says.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -11,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ostinato.engine import wavefront
+from ostinato.engine import halved, wavefront
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.loop import LoopScan
 from ostinato.engine.multiplying import multiply_all
@@ -22,6 +21,7 @@ from ostinato.layer import Scan, Sweep
 from ostinato.matmul import pytorch_would_round
 from ostinato.network import Network, Weights
 from ostinato.plan import Device
+from ostinato.plan.halving import repays_halving
 from ostinato.product_group import WEIGHT_GRADIENT, Product, Summing
 
 Phase = TypeVar("Phase", bound=Callable[..., Any])
@@ -173,15 +173,24 @@ def backward_data(
             gradients=slots,
             histories=histories,
         )
-        gradients.insert(0, LayerGradients(slots, stack.backward.candidates[index].run(operator.call, sweep)))
+        gradients.insert(0, stack.backward.candidates[index].run(_backward_layer, call, index, sweep))
         del sweep
         dy = None
         if index or wants_dx:
             dy = torch.empty_like(saved.inputs[index])
-            write_input_gradient(layer, layer_weights, slots, dy, stack.program.device)
+            write_input_gradient(layer, layer_weights, gradients[0], dy, stack.program.device)
             if index and call.dropout:
                 dy = call.dropout(dy, index - 1, stack.program.device)
     return dy, initial_gradients, gradients
+
+
+def _backward_layer(scan: Scan, call: Call, index: int, sweep: Sweep) -> LayerGradients:
+    layer, device = call.stack.layers[index], call.stack.program.device
+    scales = halved.new_scales(layer, sweep.gradients) if scan.halves_gradients else None
+    gradients = LayerGradients(sweep.gradients, scan(sweep._replace(gradient_scales=scales)), scales)
+    if scales is None and device and repays_halving(call.stack.problem(layer, True), device, call.sequences.rows):
+        return halved.halve_in_place(layer, gradients, device)
+    return gradients
 
 
 @_taped
@@ -214,7 +223,7 @@ def backward_weights(
     for index, layer in enumerate(call.stack.layers):
         x, record, kinds = input_rows(call, saved, index), saved.records[index], network.weight_kinds[index]
         layer_wants = [[kind for kind in kinds if next(wants)] for _ in range(layer.directions)]
-        own = weight_gradients(layer, layer_wants, x, record, gradients[index])
+        own = weight_gradients(layer, layer_wants, x, record, gradients[index], program.device)
         results += [by_kind.get(kind) for by_kind in own.by_kind for kind in kinds]
         products += own.products
         summings += own.summings

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ostinato.cells.tracing import trace
+from ostinato.engine import halved
 from ostinato.engine.call import LayerGradients
 from ostinato.engine.multiplying import multiply_all
 from ostinato.layer import Layer
 from ostinato.matmul import columns
 from ostinato.network import Weights
 from ostinato.plan import Device
-from ostinato.product_group import INPUT_GRADIENT, INPUT_PRODUCT, Product, Summing
+from ostinato.product_group import INPUT_GRADIENT, INPUT_PRODUCT, Halved, Product, Summing
 from ostinato.sequences import Rows
 
 
@@ -48,12 +48,14 @@ def write_input_products(
 
 
 def write_input_gradient(
-    layer: Layer, weights: Sequence[Weights], slots: Tensor, dx: Tensor, device: Device | None
+    layer: Layer, weights: Sequence[Weights], given: LayerGradients, dx: Tensor, device: Device | None
 ) -> None:
-    if layer.input_size:
-        multiply_all([input_gradient(layer, weights, slots, dx)], INPUT_GRADIENT, layer.precision, device)
+    if given.scales is not None and device:
+        halved.write_input_gradient(layer, weights, given, dx, device)
+    elif layer.input_size:
+        multiply_all([input_gradient(layer, weights, given.slots, dx)], INPUT_GRADIENT, layer.precision, device)
     else:  # one sum over both directions, so that it is rounded once
-        torch.sum(_by_gate(layer, slots), (1, 2), out=_matrix(dx))
+        torch.sum(_by_gate(layer, given.slots), (1, 2), out=_matrix(dx))
 
 
 def room_for_gradients(layer: Layer, record: Tensor, consumes_record: bool) -> Tensor:
@@ -82,7 +84,12 @@ class WeightGradients(NamedTuple):
 
 
 def weight_gradients(
-    layer: Layer, wanted: Sequence[Sequence[str]], x: Tensor, record: Tensor, given: LayerGradients
+    layer: Layer,
+    wanted: Sequence[Sequence[str]],
+    x: Tensor,
+    record: Tensor,
+    given: LayerGradients,
+    device: Device | None,
 ) -> WeightGradients:
     summed_kinds, parts = ("bias_ih", "bias_hh", *layer.cell.vectors), given.bias_sums
     summings = [] if parts is None else [Summing(x.new_empty(parts.shape[1:]), parts)]
@@ -93,34 +100,32 @@ def weight_gradients(
         for kind in kinds:
             if kind in summed_kinds:
                 found[direction][kind] = sums[direction * len(summed_kinds) + summed_kinds.index(kind)]
+                continue
+            lefts, right = gradient_factors(layer, kind, direction, x, record, given)
+            if isinstance(lefts, Halved):
+                found[direction][kind] = halved.matrix_gradient(layer, lefts, right, device)
             else:
-                factors = gradient_factors(layer, kind, direction, x, record, given.slots)
-                found[direction][kind], own = _matrix_gradient(*factors)
+                found[direction][kind], own = _matrix_gradient(lefts, right)
                 products += own
     return WeightGradients(found, products, summings)
 
 
 def gradient_factors(
-    layer: Layer, kind: str, direction: int, x: Tensor, record: Tensor, slots: Tensor
-) -> tuple[list[Tensor], Tensor]:
+    layer: Layer, kind: str, direction: int, x: Tensor, record: Tensor, given: LayerGradients
+) -> tuple[list[Tensor] | Halved, Tensor]:
     """A matrix's gradient is `cat(lefts, 1).T @ right`, and its bias's is the sum of `cat(lefts, 1)` over the rows."""
     layout, hidden = layer.record, layer.hidden_size
-    if kind.endswith("_ih"):
-        operand, sections = x, [(0, layer.gate_size)]
-    elif kind == "weight_hr":
-        operand, sections = (
-            _section(record, direction, layout.unprojected, hidden),
-            [(layout.projected, layer.proj_size)],
-        )
-    else:
-        operand = _section(record, direction, layout.states[0], layer.output_size)
-        # Gates whose slots are adjacent share a product.
-        runs = [
-            list(run)
-            for _, run in groupby(enumerate(trace(layer.cell).recurrent_slots), lambda pair: pair[1] - pair[0])
-        ]
-        sections = [(run[0][1] * hidden, len(run) * hidden) for run in runs]
-    return [_section(slots, direction, start, width) for start, width in sections], operand
+    if kind == "weight_hr":
+        left = _section(given.slots, direction, layout.projected, layer.proj_size)
+        return [left], _section(record, direction, layout.unprojected, hidden)
+    is_input = kind.endswith("_ih")
+    operand = x if is_input else _section(record, direction, layout.states[0], layer.output_size)
+    if given.scales is not None:
+        return halved.gate_factor(layer, given, kind, direction), operand
+    # Gates whose slots are adjacent share a product.
+    slots = enumerate(layer.gate_factors.slots[0 if is_input else -1])
+    runs = [list(run) for _, run in groupby(slots, lambda pair: pair[1] - pair[0])]
+    return [_section(given.slots, direction, run[0][1] * hidden, len(run) * hidden) for run in runs], operand
 
 
 def _matrix_gradient(lefts: list[Tensor], right: Tensor) -> tuple[Tensor, list[Product]]:

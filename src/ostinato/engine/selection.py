@@ -131,7 +131,7 @@ class Stack:
 
     def _schedule(self, backward: bool) -> Schedule:
         program, network, device = self.program, self.network, self.program.device
-        problems = [self._problem(layer, backward) for layer in self.layers]
+        problems = [self.problem(layer, backward) for layer in self.layers]
         separate = Schedule([self._candidates(*pair) for pair in zip(self.layers, problems, strict=True)])
         is_plain = not (network.bidirectional or network.reverse or network.all_states or network.cell.noise)
         if device is None or network.num_layers == 1 or not is_plain:
@@ -139,7 +139,7 @@ class Stack:
         layer = replace(self.layers[0], input_size=0, directions=network.num_layers, stacked=True)
         # Never the few steps at which a plan reads the initial states in place: a round overwrites them.
         steps = max(problems[0].steps, MAX_DIRECT_STEPS + 1)
-        problem, chunks = self._problem(layer, backward)._replace(steps=steps, is_ragged=False), program.choice.chunks
+        problem, chunks = self.problem(layer, backward)._replace(steps=steps, is_ragged=False), program.choice.chunks
 
         def stacked() -> tuple[Problem, float]:
             return problem, self._candidates(layer, problem).plans[0].microseconds
@@ -156,7 +156,7 @@ class Stack:
             shared.users.add(self)
         return shared
 
-    def _problem(self, layer: Layer, backward: bool) -> Problem:
+    def problem(self, layer: Layer, backward: bool) -> Problem:
         program, cell, traced = self.program, layer.cell, trace(layer.cell)
         # Plans change slowly with the length, so calls of similar lengths share them.
         steps = program.steps if program.steps <= MAX_DIRECT_STEPS else next_power_of_two(program.steps)

@@ -11,6 +11,7 @@ from ostinato import dropout
 from ostinato.kernels.constants import Constants
 from ostinato.kernels.interpreter import INTERPRETING, store_rounded
 from ostinato.kernels.launch import Kernel
+from ostinato.kernels.sweeps.places import row_among
 from ostinato.kernels.values import Value
 from ostinato.plan import Device
 from ostinato.sequences import Rows
@@ -36,7 +37,7 @@ def drop_elements(
     layer, width = sizes
     threshold_high, threshold_low, scale = rate
     index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    row = (rows.first + index // rows.length * rows.stride + index % rows.length).to(tl.int64)
+    row = row_among(index, rows.first, rows.length, rows.stride).to(tl.int64)
     exists = index < rows.runs * rows.length
     unit = tl.program_id(1) * UNITS + tl.arange(0, UNITS)[None, :]
     step, sequence = tl.load(steps + row, exists), tl.load(sequences + row, exists)

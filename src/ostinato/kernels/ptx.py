@@ -7,6 +7,7 @@ two or four 32-bit words, and shared memory is addressed by 32-bit integers.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ostinato.kernels.polling import MAX_POLLS
 from ostinato.kernels.values import Value, Values
 
 # One try suspends the thread for a while, so this many take minutes; only a broken launch waits that long.
@@ -66,6 +67,12 @@ def warp_index() -> Value:
 def opaque(value: Value) -> Value:
     """Hides which bits are zero. LLVM would turn `value + constant` into an `or`, which no address can absorb."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, True, 1)
+
+
+@gluon.jit
+def unforeseen_zero() -> Value:
+    """Keeps what is computed from it inside a loop."""
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -256,8 +263,32 @@ def expect_bytes(barrier: Value, count: Value, enabled: Value) -> None:
     _run(_if_set(1, "mbarrier.arrive.expect_tx.shared.b64 _, [$2], $3"), (enabled.to(gl.int32), barrier, count))
 
 
+@gluon.constexpr_function
+def _bounded(attempt: str, tries: int) -> str:
+    """Repeat until the attempt branches to DONE. It may use the registers p and v."""
+    count = f"add.u32 n, n, 1; setp.lt.u32 p, n, {tries}; @p bra AGAIN; trap;"
+    return "{ .reg .pred p; .reg .b32 n, v; mov.u32 n, 0; AGAIN: " + attempt + count + " DONE: }"
+
+
 @gluon.jit
 def await_phase(barrier: Value, parity: Value) -> None:
     TRY: gl.constexpr = "mbarrier.try_wait.parity.shared.b64 p, [$1], $2; @p bra DONE;"
-    COUNT: gl.constexpr = f"add.u32 n, n, 1; setp.lt.u32 p, n, {MAX_BARRIER_TRIES}; @p bra AGAIN; trap;"
-    _run("{ .reg .pred p; .reg .u32 n; mov.u32 n, 0; AGAIN: " + TRY + COUNT + " DONE: }", (barrier, parity))
+    _run(_bounded(TRY, MAX_BARRIER_TRIES), (barrier, parity))
+
+
+@gluon.jit
+def count_as_warp(counter: Value) -> None:
+    """Add one in global memory, and so release what all lanes have done."""
+    sync_warp()
+    operands = ((thread_index() % 32 == 0).to(gl.int32), counter)
+    gl.inline_asm_elementwise(
+        _if_set(1, "red.release.gpu.global.add.s32 [$2], 1"), "=r,r,l", operands, gl.int32, False, 1
+    )
+
+
+@gluon.jit
+def await_count(counter: Value, count: Value) -> None:
+    """Both may wrap around."""
+    TRY: gl.constexpr = "ld.acquire.gpu.global.s32 v, [$1]; sub.s32 v, v, $2; setp.ge.s32 p, v, 0; @p bra DONE;"
+    gl.inline_asm_elementwise(_bounded(TRY, MAX_POLLS), "=r,l,r", (counter, count), gl.int32, False, 1)
+    sync_warp()

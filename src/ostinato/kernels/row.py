@@ -28,7 +28,7 @@ from ostinato.kernels.sweeps.ragged import clear_skipped_steps, length_of, span_
 from ostinato.kernels.sweeps.reduction import real_units
 from ostinato.kernels.sweeps.stage import Stage, arguments_of, input_matrices_of, matrices_of, new_bias_sums, stages_of
 from ostinato.kernels.values import Fields, Value, Values, pairwise_sum
-from ostinato.layer import Layer, Sweep
+from ostinato.layer import Layer, Scan, Sweep
 from ostinato.plan import Device, Problem, RowPlan
 from ostinato.plan.problem import ceil_div
 from ostinato.sequences import Span
@@ -196,7 +196,7 @@ def _kernel(row: Row, device: Device) -> Kernel:
     return Kernel(row_scan, row, device, num_warps=1, maxnreg=255)  # or it saves registers by serialising loads
 
 
-class RowScan:
+class RowScan(Scan):
     def __init__(self, layer: Layer, problem: Problem, plan: RowPlan, device: Device) -> None:
         self.layer = layer
         self.plan = plan

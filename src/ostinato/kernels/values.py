@@ -21,3 +21,19 @@ def pairwise_sum(terms: Values) -> Value:
     else:
         total = pairwise_sum(terms[: len(terms) // 2]) + pairwise_sum(terms[len(terms) // 2 :])
     return total
+
+
+@triton.jit
+def aligned(size: Value, ALIGNMENT: tl.constexpr) -> Value:
+    """Shows the compiler that a size is a multiple of the alignment, so that it moves vectors."""
+    return size // ALIGNMENT * ALIGNMENT
+
+
+@triton.jit
+def split_columns(sums: Value, COUNT: tl.constexpr) -> Values:
+    if COUNT == 1:
+        parts = (sums,)
+    else:
+        first, second = tl.split(tl.permute(tl.reshape(sums, (sums.shape[0], 2, sums.shape[1] // 2)), (0, 2, 1)))
+        parts = split_columns(first, COUNT // 2) + split_columns(second, COUNT // 2)
+    return parts

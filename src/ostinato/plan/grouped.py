@@ -41,7 +41,8 @@ class GroupTile:
 class GroupPlan(NamedTuple):
     tile: GroupTile
     precision: Precision
-    splits: int  # of the contraction; 0 leaves the products to cuBLAS, and the launch only sums
+    splits: int  # of the contraction
+    uses_library: bool = False  # for the products, so that the launch only sums
 
 
 @lru_cache(maxsize=4096)
@@ -68,4 +69,5 @@ def group_plan(
     is_odd = has_odd_factors or any(width % vector for _, width, _ in sizes)
     allowed = (len(sizes) * terms + sums) * (UNALIGNED_ALLOWANCE if is_odd else ALLOWANCE)
     allowed += len(sizes) * depth * ALLOWANCE_PER_DEPTH
-    return GroupPlan(tile, precision, splits if microseconds(splits) < allowed else 0)
+    uses_library = microseconds(splits) >= allowed
+    return GroupPlan(tile, precision, 1 if uses_library else splits, uses_library)

@@ -10,7 +10,9 @@ from ostinato.plan.problem import Problem, StageShape, ceil_div, next_power_of_t
 #   streamed  in a padded, rounded copy, read at every step
 #   direct    in the parameter, for too few steps to repay a copy
 #   library   with cuBLAS, whose products beat Triton's when they are large; the kernel does only the cell
-Method = Literal["resident", "streamed", "direct", "library"]
+#   halved    the same, with float32 factors as scaled float16; a block has all the units, and so finds a row's scale
+Method = Literal["resident", "streamed", "direct", "library", "halved"]
+LIBRARY_METHODS = ("library", "halved")
 Exchange = Literal["none", "polled", "counted"]  # how resident blocks wait for each other
 
 
@@ -55,9 +57,8 @@ class PortablePlan:
 
     def __str__(self) -> str:
         tile = self.tiles[0]
-        fused = (
-            ", input product fused" if self.fuses_input else ", library products" if self.method == "library" else ""
-        )
+        products = {"library": ", library products", "halved": ", library products in float16"}.get(self.method, "")
+        fused = ", input product fused" if self.fuses_input else products
         return f"{self.family}: {self.teams} x {self.blocks} blocks of {tile.rows} rows and {tile.units} units{fused}"
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from ostinato.layer import SECTION_ALIGNMENT
+from ostinato.plan.halving import can_halve
 from ostinato.plan.overheads import (
     BYTES_PER_MICROSECOND,
     LAUNCH_MICROSECONDS,
     input_product_microseconds,
     library_microseconds,
 )
-from ostinato.plan.portable import PortablePlan, Tile, passes, tile_of
+from ostinato.plan.portable import Method, PortablePlan, Tile, passes, tile_of
 from ostinato.plan.problem import Device, Problem, ceil_div, next_power_of_two
 
 MAX_DIRECT_STEPS = 3  # too few to repay a copy of the weights
@@ -26,6 +27,7 @@ STREAMED_SHAPES = (
     (128, 128, 8, 1, 128),
 )
 MAX_ELEMENTS = 16  # of the cell's tensors in a thread; more spill
+HALVED_TILE, HALVED_WARPS = 2048, 8  # elements of the cell's tensors in a block
 
 
 def _cell_microseconds(problem: Problem, tile: Tile) -> float:
@@ -63,21 +65,30 @@ def stepwise_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:
         yield PortablePlan("direct" if is_direct else "streamed", tiles, warps, pipelining, fuses_input, teams, total)
 
 
-def library_plan(problem: Problem, device: Device) -> PortablePlan:
+def library_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:
+    yield _library_plan(problem, device, halves=False)
+    if can_halve(problem, device) and not problem.proj_size:
+        yield _library_plan(problem, device, halves=True)
+
+
+def _library_plan(problem: Problem, device: Device, halves: bool) -> PortablePlan:
     rows, tiles, total = 16, [], input_product_microseconds(problem, device) + 2 * LAUNCH_MICROSECONDS
     products = problem.steps - problem.backward  # backward's first step has none
+    multiplied, warps = problem._replace(precision="half") if halves else problem, 4
     for shape in problem.stages:
         units = min(64, next_power_of_two(shape.width))
-        if problem.reduced_words:  # a block needs all the units
+        if problem.reduced_words or halves:  # a block needs all the units
             units = next_power_of_two(shape.width)
-            rows = max(1, min(rows, 512 // units))
+            rows = max(1, min(rows, (HALVED_TILE if halves else 512) // units))
+            warps = HALVED_WARPS if halves else 4
         tiles.append(Tile(rows, units, ceil_div(shape.width, units), SECTION_ALIGNMENT))
         results = shape.product_gates * shape.width
-        product = library_microseconds(problem, device, problem.batch, results, shape.depth)
+        product = library_microseconds(multiplied, device, problem.batch, results, shape.depth)
         values = (3 * problem.gates + 3 if problem.backward else 2 * problem.gates + 2) * problem.element_bytes
         cell = problem.directions * problem.batch * shape.width * (values + 8 * shape.states) / BYTES_PER_MICROSECOND
         total += products * (product + max(product, 2 * HOST_MICROSECONDS * problem.directions)) / 2
         total += problem.steps * (LAUNCH_MICROSECONDS + cell)
-        if results % SECTION_ALIGNMENT or shape.depth % SECTION_ALIGNMENT:
-            total += 3 * library_microseconds(problem, device, 1, results, shape.depth)  # a padded copy
-    return PortablePlan("library", tuple(tiles), 4, 1, False, ceil_div(problem.batch, rows), total)
+        if halves or results % SECTION_ALIGNMENT or shape.depth % SECTION_ALIGNMENT:
+            total += 3 * library_microseconds(problem, device, 1, results, shape.depth)  # a copy of the weights
+    method: Method = "halved" if halves else "library"
+    return PortablePlan(method, tuple(tiles), warps, 1, False, ceil_div(problem.batch, rows), total)

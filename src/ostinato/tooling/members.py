@@ -13,6 +13,7 @@ from ostinato.engine.call import Call, LayerGradients, Saved
 from ostinato.engine.phases import input_rows
 from ostinato.engine.products import gradient_factors
 from ostinato.matmul import pytorch_would_round
+from ostinato.product_group import Halved
 
 
 def fold(tensor: Tensor | None, dim: int | None, axis: int, members: int) -> Tensor | None:
@@ -36,8 +37,10 @@ def member_gradients(
     inputs = [input_rows(call, saved, index) for index in range(len(gradients))]
 
     def gradient(kind: str, index: int, direction: int) -> Tensor:
-        tensors = inputs[index], saved.records[index], gradients[index].slots
-        lefts, right = gradient_factors(call.stack.layers[index], kind, direction, *tensors)
+        layer = call.stack.layers[index]
+        lefts, right = gradient_factors(layer, kind, direction, inputs[index], saved.records[index], gradients[index])
+        if isinstance(lefts, Halved):
+            lefts = [lefts.values[:, : layer.gate_size] * lefts.scales[:, None]]
         left = (lefts[0] if len(lefts) == 1 else torch.cat(lefts, 1)).unflatten(0, (-1, members))
         if kind.startswith("bias"):
             return left.sum(0)

@@ -20,7 +20,7 @@ from ostinato.kernels.sweeps.stage import (
     new_bias_sums,
     stages_of,
 )
-from ostinato.layer import Layer, Sweep
+from ostinato.layer import Layer, Scan, Sweep
 from ostinato.plan import Device, HopperPlan, Problem
 from ostinato.plan.geometry import ROW_LANES, TILE_ROWS, Geometry
 from ostinato.plan.problem import ceil_div
@@ -41,7 +41,7 @@ class Part(Constants):
 
     @property
     def format(self) -> str:
-        return "bf16" if self.stage.dtype.is_bf16() and not self.geometry.product.scaled else "f16"
+        return "bf16" if self.stage.dtype.is_bf16() else "f16"
 
     @property
     def has_idle_lanes(self) -> bool:
@@ -104,7 +104,7 @@ def _kernel(parts: tuple[Part, ...], team: Team, device: Device) -> Kernel:
     return Kernel(hopper_scan, Parts(parts, len(parts), team.shared_kilobytes), device, team.cluster, **options)
 
 
-class HopperScan:
+class HopperScan(Scan):
     def __init__(self, layer: Layer, problem: Problem, plan: HopperPlan, device: Device) -> None:
         self.layer = layer
         self.plan = plan

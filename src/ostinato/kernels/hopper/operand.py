@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
 from ostinato.kernels.hopper.lanes import max_in_row, own_row, row_lane, to_lane_values
-from ostinato.kernels.hopper.scaling import TAGGABLE_TOP, WIDE_TOP, scales_for
+from ostinato.kernels.scaling import TAGGABLE_TOP, WIDE_TOP, scales_for
 from ostinato.kernels.values import Value, Values
 
 FLOAT16_MAX, BFLOAT16_MAX = (gl.constexpr(torch.finfo(dtype).max) for dtype in (torch.float16, torch.bfloat16))

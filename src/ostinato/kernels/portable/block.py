@@ -82,7 +82,7 @@ def buffer_rows(buffers: Value, index: Value, args: Fields, where: Where, PITCH:
 
 
 @triton.jit
-def _parked_states(args: Fields, parked: Value, where: Where, STAGE: tl.constexpr) -> Values:
+def parked_states(args: Fields, parked: Value, where: Where, STAGE: tl.constexpr) -> Values:
     """Where the float32 states rest between launches, and their mask."""
     first = buffer_rows(parked, 0, args, where, STAGE.cell.states * STAGE.width) + where.units
     addresses = ()
@@ -96,7 +96,7 @@ def resume(args: Fields, parked: Value, turn: Turn, where: Where, STAGE: tl.cons
     if turn.first == 0:
         states = enter(args, where.direction, where.sequence, where.units, STAGE)
     else:
-        addresses, mask = _parked_states(args, parked, where, STAGE)
+        addresses, mask = parked_states(args, parked, where, STAGE)
         states = load_all(addresses, mask)
     return states
 
@@ -119,6 +119,6 @@ def suspend(
     if turn.last == turn.end:
         leave(args, where.direction, where.sequence, where.units, states, STAGE)
     else:
-        addresses, mask = _parked_states(args, parked, where, STAGE)
+        addresses, mask = parked_states(args, parked, where, STAGE)
         for index in tl.static_range(STAGE.cell.states):
             tl.store(addresses[index], states[index], mask)

@@ -17,16 +17,22 @@ def placeholder(dtype: torch.dtype, where: torch.device) -> Tensor:
     return torch.empty(0, dtype=dtype, device=where)
 
 
-def parked_states(stage: Stage, sweep: Sweep, is_needed: bool) -> Tensor:
+def new_parked_states(stage: Stage, sweep: Sweep, is_needed: bool) -> Tensor:
     """Room for the states between launches, [directions, batch, states, width]."""
     unused = placeholder(torch.float32, sweep.weights[0].weight_hh.device)
     size = stage.directions * sweep.sequences.batch * stage.cell.states * stage.width
     return unused.new_empty(size) if is_needed else unused
 
 
-def write_first_operand(part: Part, sweep: Sweep, buffer: Tensor) -> None:
-    """Put the initial output, if this stage reads one, in a buffer of zeros [directions, batch, pitch]."""
-    stage, depth = part.stage, part.stage.shape.depth
-    if stage.opens and not stage.backward and sweep.entering[0] is not None:
-        initial = sweep.entering[0].view(-1, sweep.sequences.batch, depth).narrow(0, sweep.first_slot, stage.directions)
-        torch.mul(initial, TF32_LIFT.value if part.rounds_published else 1.0, out=buffer[..., :depth])
+def initial_output(stage: Stage, sweep: Sweep) -> Tensor | None:
+    """[directions, batch, depth], if this stage multiplies one."""
+    if not stage.opens or stage.backward or sweep.entering[0] is None:
+        return None
+    by_slot = sweep.entering[0].view(-1, sweep.sequences.batch, stage.shape.depth)
+    return by_slot.narrow(0, sweep.first_slot, stage.directions)
+
+
+def write_first_operand(part: Part, initial: Tensor | None, buffer: Tensor) -> None:
+    """Put any `initial_output` in a buffer of zeros [directions, batch, pitch]."""
+    if initial is not None:
+        torch.mul(initial, TF32_LIFT.value if part.rounds_published else 1.0, out=buffer[..., : initial.shape[-1]])

@@ -12,8 +12,8 @@ from torch import Tensor
 from ostinato.kernels.ahead import await_earlier_and_admit_next
 from ostinato.kernels.interpreter import loop_bound, store_rounded
 from ostinato.kernels.portable.product import TF32_LIFT, add_product, load_factor
-from ostinato.kernels.sweeps.places import of_direction
-from ostinato.kernels.values import Fields, Value, Values
+from ostinato.kernels.sweeps.places import of_direction, row_among
+from ostinato.kernels.values import Fields, Value, Values, aligned
 
 SUMMED_TILE = tl.constexpr(64)  # as wide as a product's tile, whose warps it shares
 
@@ -45,12 +45,6 @@ def _pick(jobs: Values, index: Value) -> Values:
 
 
 @triton.jit
-def _aligned(size: Value, ALIGNMENT: tl.constexpr) -> Value:
-    """Shows the compiler that a size is a multiple of the alignment, so that it moves vectors."""
-    return size // ALIGNMENT * ALIGNMENT
-
-
-@triton.jit
 def _load_piece(
     matrix: Value,
     pitch: Value,
@@ -64,10 +58,10 @@ def _load_piece(
     stored_line, line, line_count = lines
     depth, depth_count = depths
     if IS_DEPTH_MAJOR:
-        row, column, mask = depth, line, (depth < depth_count) & (line < _aligned(line_count, ALIGNMENT))
+        row, column, mask = depth, line, (depth < depth_count) & (line < aligned(line_count, ALIGNMENT))
     else:
-        row, column, mask = stored_line, depth, (line < line_count) & (depth < _aligned(depth_count, ALIGNMENT))
-    values = load_factor(matrix + row.to(tl.int64) * _aligned(pitch, ALIGNMENT) + column, mask, True, LAUNCH)
+        row, column, mask = stored_line, depth, (line < line_count) & (depth < aligned(depth_count, ALIGNMENT))
+    values = load_factor(matrix + row.to(tl.int64) * aligned(pitch, ALIGNMENT) + column, mask, True, LAUNCH)
     # One instruction where exact rounding takes four, which saved up to 8% on an H200.
     return values * TF32_LIFT if LAUNCH.dot_precision == "tf32" else values
 
@@ -103,11 +97,11 @@ def _multiply_tile(jobs: Values, index: Value, LAUNCH: tl.constexpr) -> None:
         column = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
         stored_row = row
         if not LAUNCH.transposes_left:
-            stored_row = job.first_row + row // job.run_length * job.run_stride + row % job.run_length
+            stored_row = row_among(row, job.first_row, job.run_length, job.run_stride)
         sums = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for term in tl.static_range(len(jobs)):
             sums = _add_term(sums, Job(*_pick(jobs[term], index)), row, stored_row, column, LAUNCH)
-        pitch, width = _aligned(job.out_pitch, LAUNCH.out_alignment), _aligned(job.width, LAUNCH.out_alignment)
+        pitch, width = aligned(job.out_pitch, LAUNCH.out_alignment), aligned(job.width, LAUNCH.out_alignment)
         start = job.out + (tl.program_id(2) * job.height + stored_row).to(tl.int64) * pitch
         store_rounded(start + column, sums, (row < job.height) & (column < width))
 

@@ -77,6 +77,6 @@ def launch_group(
         sums = _padded([(out, parts, parts.stride(0), len(parts), out.numel()) for out, parts in summed], slots)
         kernel((max(tiles), len(tiles), splits), outs[0].device, jobs, sums, len(multiplied))
 
-    launch(products if plan.splits else (), summings, max(1, plan.splits))
+    launch(() if plan.uses_library else products, summings, plan.splits)
     if plan.splits > 1:
         launch((), [Summing(own.out, out.view(plan.splits, -1)) for own, out in pairs], 1)

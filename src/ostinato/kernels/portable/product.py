@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ostinato.kernels.constants import Constants
-from ostinato.kernels.values import Value, Values
+from ostinato.kernels.values import Value, Values, split_columns
 from ostinato.layer import Precision
 
 # Tensor cores truncate to TF32. This factor adds half of its last place on average, so that truncating rounds.
@@ -162,18 +162,8 @@ def own_operand(gates: Values, units: Value, PART: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _split(sums: Value, COUNT: tl.constexpr) -> Values:
-    if COUNT == 1:
-        parts = (sums,)
-    else:
-        first, second = tl.split(tl.permute(tl.reshape(sums, (sums.shape[0], 2, sums.shape[1] // 2)), (0, 2, 1)))
-        parts = _split(first, COUNT // 2) + _split(second, COUNT // 2)
-    return parts
-
-
-@triton.jit
 def by_gate(sums: Value, PART: tl.constexpr) -> Values:
     """A tensor [sequences, units] for each gate."""
     if PART.tile.splits > 1:
         sums = tl.sum(sums, 0)
-    return _split(tl.trans(sums), PART.padded_gates)[: PART.stage.shape.product_gates]
+    return split_columns(tl.trans(sums), PART.padded_gates)[: PART.stage.shape.product_gates]

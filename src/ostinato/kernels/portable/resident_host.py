@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.block import Turn
-from ostinato.kernels.portable.buffers import parked_states, write_first_operand
+from ostinato.kernels.portable.buffers import initial_output, new_parked_states, write_first_operand
 from ostinato.kernels.portable.exchange import COUNTER_STRIDE, INITIAL_BUFFER
 from ostinato.kernels.portable.parts import Part, Parts, parts_of
 from ostinato.kernels.portable.resident import resident_scan
 from ostinato.kernels.sweeps.stage import arguments_of, matrices_of, new_bias_sums, stages_of
-from ostinato.layer import Layer, Sweep
+from ostinato.layer import Layer, Scan, Sweep
 from ostinato.plan import Device, PortablePlan, Problem
 from ostinato.plan.problem import ceil_div
 
@@ -35,9 +35,7 @@ def _kernel(parts: tuple[Part, ...], warps: int, device: Device) -> Kernel:
     return Kernel(resident_scan, constants, device, num_warps=warps, num_stages=1, launch_cooperative_grid=waits)
 
 
-class ResidentScan:
-    fuses_input = False
-
+class ResidentScan(Scan):
     def __init__(self, layer: Layer, problem: Problem, plan: PortablePlan, device: Device) -> None:
         self.layer = layer
         self.parts = parts_of(stages_of(layer, problem, device, False), plan, device)
@@ -74,7 +72,7 @@ class ResidentScan:
             Link(
                 matrices_of(part.stage, sweep),
                 *(messages[index], messages[index - 1], counters[index], counters[index - 1]),
-                parked_states(part.stage, sweep, not self.in_one_launch),
+                new_parked_states(part.stage, sweep, not self.in_one_launch),
             )
             for index, part in enumerate(self.parts)
         )
@@ -86,5 +84,5 @@ class ResidentScan:
         buffers = torch.zeros(
             shape, dtype=torch.float32 if part.has_float32_messages else self.layer.dtype, device=where
         )
-        write_first_operand(part, sweep, buffers[INITIAL_BUFFER.value])
+        write_first_operand(part, initial_output(part.stage, sweep), buffers[INITIAL_BUFFER.value])
         return buffers

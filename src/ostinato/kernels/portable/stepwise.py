@@ -17,6 +17,7 @@ from ostinato.kernels.portable.block import (
     suspend,
 )
 from ostinato.kernels.portable.product import add_streamed, by_gate, no_sums, to_published
+from ostinato.kernels.scaling import store_halved
 from ostinato.kernels.sweeps.places import Place, of_direction, own_span
 from ostinato.kernels.sweeps.reduction import real_units
 from ostinato.kernels.values import Fields, Value, Values
@@ -49,13 +50,18 @@ def _multiply_inputs(args: Fields, link: Fields, where: Where, place: Place, PAR
 
 
 @triton.jit
-def _load_products(args: Fields, link: Fields, where: Where, PART: tl.constexpr) -> Values:
+def _load_products(args: Fields, link: Fields, where: Where, step: Value, PART: tl.constexpr) -> Values:
     STAGE: tl.constexpr = PART.stage
     rows = buffer_rows(link.products, 0, args, where, PART.products_pitch) + where.units
     mask = (where.sequence < args.batch) & (where.units < STAGE.width)
     products = ()
     for gate in tl.static_range(STAGE.shape.product_gates):
-        products += (tl.load(rows + gate * STAGE.width, mask, 0).to(tl.float32),)
+        product = tl.load(rows + gate * STAGE.width, mask, 0).to(tl.float32)
+        if PART.method == "halved":
+            of_weights = of_direction(link.matrix_scales, where.direction) + gate * STAGE.width + where.units
+            product *= tl.load(of_weights, where.units < STAGE.width, 0)
+            product *= tl.load(buffer_rows(link.scales, step % 2, args, where, 1), where.sequence < args.batch, 0)
+        products += (product,)
     return products
 
 
@@ -63,9 +69,14 @@ def _load_products(args: Fields, link: Fields, where: Where, PART: tl.constexpr)
 def _publish(args: Fields, link: Fields, where: Where, operand: Values, number: Value, PART: tl.constexpr) -> None:
     STAGE: tl.constexpr = PART.stage
     rows = buffer_rows(link.published, number % 2, args, where, PART.published_pitch)
-    mask = (where.sequence < tl.where(number < link.publications, args.batch, 0)) & (where.units < STAGE.width)
-    for gate in tl.static_range(STAGE.published_gates):
-        store_rounded(rows + gate * STAGE.width + where.units, to_published(operand[gate], PART), mask)
+    is_read = where.sequence < tl.where(number < link.publications, args.batch, 0)
+    if PART.method == "halved":
+        scales = buffer_rows(link.scales, number % 2, args, where, 1)
+        store_halved(rows, scales, is_read, where.units, operand, STAGE.width)
+    else:
+        for gate in tl.static_range(STAGE.published_gates):
+            values = to_published(operand[gate], PART)
+            store_rounded(rows + gate * STAGE.width + where.units, values, is_read & (where.units < STAGE.width))
 
 
 @triton.jit
@@ -82,7 +93,7 @@ def stepwise_scan(args: Fields, link: Fields, turn: Turn, span: Span, PART: tl.c
     if link.products is None:
         products = _multiply(args, link, where, turn.first, PART)
     else:
-        products = _load_products(args, link, where, PART)
+        products = _load_products(args, link, where, turn.first, PART)
     if not STAGE.input_size:  # before a long product these would only hold registers
         loaded = load_sources(args, where, place, STAGE)
     across = (real_units(where.sequence, where.units, STAGE),)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ostinato.kernels.interpreter import store_rounded
+from ostinato.kernels.scaling import store_halved_factors
 from ostinato.kernels.sweeps.places import Place, load_vectors, row_start, statistics_of, zeros_over
 from ostinato.kernels.values import Fields, Value, Values
 from ostinato.layer import SECTION_ALIGNMENT
@@ -90,11 +91,15 @@ def write(
     args: Fields, direction: Value, place: Place, units: Value, slots: Values, sums: Values, STAGE: tl.constexpr
 ) -> Values:
     mask = place.exists & (units < STAGE.width)
-    gradients = row_start(args.gradients, place.row, direction, args.gradient_sections * SECTION, STAGE) + units
+    gradients = row_start(args.gradients, place.row, direction, args.gradient_sections * SECTION, STAGE)
+    if args.gradient_scales is not None:
+        FACTORS: tl.constexpr = STAGE.halved_gradients
+        scales = args.gradient_scales + direction.to(tl.int64) * FACTORS.count * args.rows + place.row
+        store_halved_factors(gradients, scales, args.rows, place.exists, units, slots, FACTORS)
     new_sums = ()
     for slot in tl.static_range(len(slots)):
-        if slot < STAGE.cell.slots:
-            store_rounded(gradients + (STAGE.slots_column + slot * STAGE.width), slots[slot], mask)
+        if slot < STAGE.cell.slots and args.gradient_scales is None:
+            store_rounded(gradients + units + (STAGE.slots_column + slot * STAGE.width), slots[slot], mask)
         new_sums += (sums[slot] + slots[slot],)
     return new_sums + sums[len(slots) :]
 
@@ -104,16 +109,15 @@ def add_bias_sums(
     args: Fields, direction: Value, part: Value, units: Value, sums: Values, continues: Value, STAGE: tl.constexpr
 ) -> None:
     """Store one part of the biases' and vectors' gradients, on top of what that part holds if it `continues`."""
-    GATES: tl.constexpr = STAGE.cell.gates
+    SUMS: tl.constexpr = 2 * STAGE.cell.gates + STAGE.cell.vectors
     line = part.to(tl.int64) * STAGE.directions + direction
-    address = args.bias_sums + line * ((2 * GATES + STAGE.cell.vectors) * STAGE.width) + units
+    address = args.bias_sums + line * (SUMS * STAGE.width) + units
     mask = units < STAGE.width
-    for gate in tl.static_range(GATES):
-        of_input, of_recurrent = address + gate * STAGE.width, address + (GATES + gate) * STAGE.width
-        tl.store(of_input, tl.load(of_input, mask & continues, 0) + sums[gate], mask)
-        tl.store(
-            of_recurrent, tl.load(of_recurrent, mask & continues, 0) + sums[STAGE.cell.recurrent_slots[gate]], mask
-        )
-    for index in tl.static_range(STAGE.cell.vectors):
-        of_vector = address + (2 * GATES + index) * STAGE.width
-        tl.store(of_vector, tl.load(of_vector, mask & continues, 0) + sums[STAGE.cell.slots + index], mask)
+    totals = ()  # each is read before any is written, so that the loads overlap
+    for index in tl.static_range(SUMS):
+        if STAGE.first_sum_like(index) < index:
+            totals += (totals[STAGE.first_sum_like(index)],)
+        else:
+            totals += (tl.load(address + index * STAGE.width, mask & continues, 0) + sums[STAGE.summed_slots[index]],)
+    for index in tl.static_range(len(totals)):
+        tl.store(address + index * STAGE.width, totals[index], mask)

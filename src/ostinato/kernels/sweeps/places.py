@@ -94,6 +94,12 @@ def nearest_row(args: Fields, row: Value) -> Value:
 
 
 @triton.jit
+def row_among(index: Value, first: Value, length: Value, stride: Value) -> Value:
+    """The row with this index among some `Rows`."""
+    return first + index // length * stride + index % length
+
+
+@triton.jit
 def row_start(matrix: Value, row: Value, direction: Value, pitch: Value, STAGE: tl.constexpr) -> Value:
     """The address of a row in a tensor [rows, directions, pitch], or in a stacked layer's own [rows, pitch]."""
     if STAGE.stacked:

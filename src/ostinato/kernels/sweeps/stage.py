@@ -13,7 +13,7 @@ from ostinato.cells.lowering import LoweredCell, lower
 from ostinato.kernels.constants import Constants
 from ostinato.kernels.sweeps import backward, forward
 from ostinato.kernels.sweeps.reduction import reduce_in_block
-from ostinato.layer import SECTION_ALIGNMENT, Layer, Precision, Sweep
+from ostinato.layer import SECTION_ALIGNMENT, GateFactors, Layer, Precision, Sweep
 from ostinato.plan import Device, Problem
 from ostinato.plan.problem import StageShape
 
@@ -45,6 +45,7 @@ class Stage(Constants):
     reverse: bool  # the only direction runs from the last step to the first
     stacked: bool
     ends_early: bool  # whether sequences that run together stop at their longest, where the scan can
+    halved_gradients: GateFactors | None = None
     reduce: Any = reduce_in_block
     block_units: int = 0  # where blocks reduce together
     overruns: bool = False  # whether the scan runs idle steps outside the sequence
@@ -69,6 +70,15 @@ class Stage(Constants):
     @property
     def rounds(self) -> int:
         return self.cell.backward_rounds if self.backward else self.cell.forward_rounds
+
+    @property
+    def summed_slots(self) -> tuple[int, ...]:
+        """Whose gradients add up to those of both biases, and then of each vector."""
+        cell = self.cell
+        return (*range(cell.gates), *cell.recurrent_slots, *range(cell.slots, cell.slots + cell.vectors))
+
+    def first_sum_like(self, index: int) -> int:
+        return self.summed_slots.index(self.summed_slots[index])
 
     def gate_of_slot(self, slot: int) -> int:
         """The gate whose recurrent product a slot holds, or -1."""
@@ -130,6 +140,7 @@ class Arguments(NamedTuple):
     vectors: tuple[tuple[Tensor, ...], ...] | None
     gradients: Any
     gradient_sections: int  # the gradients' pitch over SECTION_ALIGNMENT, so that the compiler sees the alignment
+    gradient_scales: Tensor | None
     bias_sums: Tensor | None
 
 
@@ -159,6 +170,7 @@ def arguments_of(stage: Stage, sweep: Sweep, bias_sums: Tensor | None) -> Argume
         tuple(zip(*(own.vectors for own in sweep.weights), strict=True)) if first.vectors else None,
         sweep.gradients,
         0 if gradients is None else gradients.shape[-1] // SECTION_ALIGNMENT,
+        sweep.gradient_scales,
         bias_sums,
     )
 

@@ -1,0 +1,109 @@
+"""Launching the wide scan."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ostinato.kernels.constants import Constants
+from ostinato.kernels.launch import Kernel
+from ostinato.kernels.portable.buffers import new_parked_states
+from ostinato.kernels.portable.halving_host import halve_rows
+from ostinato.kernels.sweeps.stage import Stage, arguments_of, input_matrices_of, matrices_of, stages_of
+from ostinato.kernels.wide.scan import COUNTER_STRIDE, WARPS, wide_scan
+from ostinato.layer import Layer, Scan, Sweep, rounded_up
+from ostinato.plan import Device, Problem, WidePlan
+from ostinato.plan.problem import next_power_of_two
+from ostinato.plan.wide import CHUNK
+from ostinato.sequences import Span
+
+ByDirection = tuple[Tensor, ...] | None
+
+
+@dataclass(frozen=True, repr=False)
+class Wide(Constants):
+    stage: Stage
+    blocks: int
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.stage.precision == "tf32"
+
+    @property
+    def vector(self) -> int:
+        """The units in 16 bytes."""
+        return 4 if self.is_scaled else 8
+
+    @property
+    def padded_gates(self) -> int:
+        return next_power_of_two(self.stage.cell.gates)
+
+    @property
+    def matrix_pitch(self) -> int:
+        return rounded_up(self.stage.width) if self.is_scaled else self.stage.width
+
+    @property
+    def input_pitch(self) -> int:
+        return rounded_up(self.stage.input_size) if self.is_scaled else self.stage.input_size
+
+
+class Link(NamedTuple):
+    """The factors in 16 bits, each followed by its scales if it was float32, and the buffers between steps."""
+
+    matrices: ByDirection
+    matrix_scales: ByDirection
+    input_matrices: ByDirection
+    input_matrix_scales: ByDirection
+    inputs: Tensor | None
+    input_scales: Tensor | None
+    operands: Tensor  # [2, directions, batch, blocks * CHUNK]
+    scales: Tensor | None
+    counters: Tensor
+    parked: Tensor
+
+
+class Spread(NamedTuple):
+    tiles: int
+    tile_rows: int
+
+
+@cache
+def _kernel(wide: Wide, device: Device) -> Kernel:
+    return Kernel(wide_scan, wide, device, num_warps=WARPS.value, launch_cooperative_grid=True)
+
+
+class WideScan(Scan):
+    def __init__(self, layer: Layer, problem: Problem, plan: WidePlan, device: Device) -> None:
+        self.layer = layer
+        self.plan = plan
+        self.device = device
+        self.fuses_input = plan.fuses_input
+        self.wide = Wide(stages_of(layer, problem, device, plan.fuses_input)[0], plan.blocks)
+        self.kernel = _kernel(self.wide, device)
+
+    def __call__(self, sweep: Sweep) -> None:
+        plan, stage, directions, like = self.plan, self.wide.stage, self.layer.directions, sweep.weights[0].weight_hh
+        x = sweep.x.view(-1, stage.input_size) if sweep.x is not None and self.fuses_input else None
+        shape, is_scaled = (2, directions, sweep.sequences.batch, plan.blocks), self.wide.is_scaled
+        link = Link(
+            *self._in_16_bits(matrices_of(stage, sweep)),
+            *self._in_16_bits(input_matrices_of(stage, sweep)),
+            *(halve_rows(x, self.device) if x is not None and is_scaled else (x, None)),
+            like.new_empty(*shape, CHUNK, dtype=torch.float16 if is_scaled else like.dtype),
+            like.new_empty(shape) if is_scaled else None,
+            like.new_empty(plan.teams * plan.tiles * directions, WARPS.value, COUNTER_STRIDE.value, dtype=torch.int32),
+            new_parked_states(stage, sweep, True),
+        )
+        arguments = arguments_of(stage, sweep, None), link, Spread(plan.tiles, plan.tile_rows)
+        launch = self.kernel.bind((plan.blocks, directions, plan.teams), like.device, arguments, (Span(0, 0),))
+        for span in sweep.spans:
+            link.counters.zero_()
+            launch(span)
+
+    def _in_16_bits(self, matrices: ByDirection) -> tuple[ByDirection, ByDirection]:
+        if matrices is None or not self.wide.is_scaled:
+            return matrices, None
+        values, scales = zip(*(halve_rows(matrix, self.device) for matrix in matrices), strict=True)
+        return values, scales
