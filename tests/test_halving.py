@@ -7,7 +7,7 @@ import torch
 
 from ostinato.accuracy import relative_error
 from ostinato.choice import Choice
-from ostinato.engine import halved, phases, run
+from ostinato.engine import phases, run
 from ostinato.nn import familiar
 from ostinato.tape import RUNS_BEFORE_RECORDING
 from support.cases import Case, Trial, assert_identical, check
@@ -22,11 +22,13 @@ both_ways = pytest.mark.parametrize("choice", [IN_THE_SCAN, AFTER_THE_SCAN], ids
 @pytest.fixture(autouse=True)
 def halved_gradients(monkeypatch):
     """Halve at any size, and on a CPU, which has no TF32. Yields the weight gradients that were made that way."""
-    made, matrix_gradient = [], halved.matrix_gradient
+    from ostinato.kernels.portable import halving_host
+
+    made, multiply = [], halving_host.multiply_transposed
     for module in (run, familiar):
         monkeypatch.setattr(module, "precision_of", lambda *arguments: "tf32")
     monkeypatch.setattr(phases, "repays_halving", lambda problem, device, rows: problem.input_size > 0)
-    monkeypatch.setattr(halved, "matrix_gradient", lambda *given: made.append(given) or matrix_gradient(*given))
+    monkeypatch.setattr(halving_host, "multiply_transposed", lambda *given: made.append(given) or multiply(*given))
     return made
 
 
@@ -86,21 +88,25 @@ def test_per_sample_gradients_add_up():
     trial.verify({f"d{name}": each.detach().sum(0) for name, each in found.items()}, IN_THE_SCAN)
 
 
-@pytest.mark.parametrize("transpose_left", [False, True])
-def test_each_line_of_a_product_keeps_its_own_range(transpose_left):
-    from ostinato.kernels.portable.halving_host import halve_columns, halve_rows, multiply_halved
+@pytest.mark.parametrize("wanted", ["bias_hh_l0", "weight_hh_l0"])
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_the_other_weights_may_be_frozen(cell, wanted):
+    trial = Trial(replace(ODD, cell=cell, batch=3))
+    trial.module.requires_grad_(False).get_parameter(wanted).requires_grad_()
+    trial.leaves = {name: leaf for name, leaf in trial.leaves.items() if leaf.requires_grad}
+    assert f"d{wanted}" in trial.check(IN_THE_SCAN)
 
-    def spread(*shape):
-        return 2.0 ** torch.randint(-30, 30, shape, device=DEVICE)
+
+def test_each_row_and_column_keeps_its_own_range():
+    from ostinato.kernels.portable.halving_host import halve_columns, halve_rows, multiply_halved, multiply_transposed
 
     torch.manual_seed(0)
-    device, rows, out = facts_of(DEVICE), spread(136, 1), torch.empty(75 if transpose_left else 136, 70, device=DEVICE)
-    left, right = torch.randn(136, 75, device=DEVICE), torch.randn(136 if transpose_left else 75, 70, device=DEVICE)
-    want, columns = (left.T if transpose_left else left).double() @ right.double(), spread(70)
-    left = halve_rows(left * rows, device)
-    if transpose_left:
-        right = halve_columns(right / rows * columns, device, left.scales)
-    else:
-        right = halve_columns(right * columns, device)
-    multiply_halved(out, left, right, device, transpose_left)
-    assert relative_error(out / columns / (1 if transpose_left else rows), want) < 4e-4
+    device, limit = facts_of(DEVICE), 4e-4
+    rows, columns = (2.0 ** torch.randint(-30, 30, shape, device=DEVICE) for shape in ((136, 1), (70,)))
+    left, right, tall = (torch.randn(shape, device=DEVICE) for shape in ((136, 75), (75, 70), (136, 70)))
+    halved, out, sums = halve_rows(left * rows, device), torch.empty_like(tall), torch.empty_like(left[0])
+    multiply_halved(out, halved, halve_columns(right * columns, device), device, accumulate=False)
+    assert relative_error(out / columns / rows, left.double() @ right.double()) < limit
+    multiply_transposed(out := torch.empty_like(right), halved, tall / rows * columns, device, [sums])
+    assert relative_error(out / columns, left.double().T @ tall.double()) < limit
+    assert relative_error(sums, (left.double() * rows).sum(0)) < limit

@@ -26,15 +26,11 @@ def gate_factor(layer: Layer, given: LayerGradients, kind: str, direction: int) 
     return Halved(values, given.scales[direction, index])
 
 
-def halve_in_place(layer: Layer, given: LayerGradients, device: Device) -> LayerGradients:
-    """After a scan that has written float32 slots."""
-    from ostinato.kernels.portable.halving_host import write_factors
+def halved_after_scan(layer: Layer, given: LayerGradients, device: Device) -> LayerGradients:
+    from ostinato.kernels.portable.gate_factors import halve_in_place
 
-    halved = given._replace(scales=new_scales(layer, given.slots))
-    for direction in range(layer.directions):
-        first = gate_factor(layer, halved, "weight_ih", direction)
-        write_factors(given.slots[:, direction], layer.gate_factors, first, device)
-    return halved
+    halve_in_place(given.slots, scales := new_scales(layer, given.slots), layer.gate_factors, device)
+    return given._replace(scales=scales)
 
 
 def write_input_gradient(
@@ -48,10 +44,22 @@ def write_input_gradient(
         multiply_halved(dx.view(-1, layer.input_size), left, right, device, accumulate=direction > 0)
 
 
-def matrix_gradient(layer: Layer, left: Halved, operand: Tensor, device: Device | None) -> Tensor:
-    from ostinato.kernels.portable.halving_host import halve_columns, multiply_halved
+def weight_gradients(
+    layer: Layer,
+    kinds: Sequence[str],
+    direction: int,
+    operands: dict[str, Tensor],
+    given: LayerGradients,
+    device: Device,
+) -> dict[str, Tensor]:
+    """Of some among the two matrices, by whose kinds `operands` goes, and their biases."""
+    from ostinato.kernels.portable.halving_host import multiply_transposed
 
-    assert device is not None
-    gradient = operand.new_empty(layer.gate_size, operand.shape[1])
-    multiply_halved(gradient, left, halve_columns(operand, device, left.scales), device, transpose_left=True)
-    return gradient
+    found = {kind: given.slots.new_empty(layer.gate_size) for kind in kinds if kind not in operands}
+    matrix_of = {"bias_ih": "weight_ih", "bias_hh": "weight_hh" if layer.gate_factors.count > 1 else "weight_ih"}
+    for kind, operand in operands.items():
+        biases = [found[bias] for bias, matrix in matrix_of.items() if bias in found and matrix == kind]
+        if kind in kinds or biases:
+            found[kind] = operand.new_empty(layer.gate_size, operand.shape[1])
+            multiply_transposed(found[kind], gate_factor(layer, given, kind, direction), operand, device, biases)
+    return {kind: found[kind] for kind in kinds}

@@ -189,7 +189,7 @@ def _backward_layer(scan: Scan, call: Call, index: int, sweep: Sweep) -> LayerGr
     scales = halved.new_scales(layer, sweep.gradients) if scan.halves_gradients else None
     gradients = LayerGradients(sweep.gradients, scan(sweep._replace(gradient_scales=scales)), scales)
     if scales is None and device and repays_halving(call.stack.problem(layer, True), device, call.sequences.rows):
-        return halved.halve_in_place(layer, gradients, device)
+        return halved.halved_after_scan(layer, gradients, device)
     return gradients
 
 

@@ -14,7 +14,7 @@ from ostinato.layer import Layer
 from ostinato.matmul import columns
 from ostinato.network import Weights
 from ostinato.plan import Device
-from ostinato.product_group import INPUT_GRADIENT, INPUT_PRODUCT, Halved, Product, Summing
+from ostinato.product_group import INPUT_GRADIENT, INPUT_PRODUCT, Product, Summing
 from ostinato.sequences import Rows
 
 
@@ -97,35 +97,37 @@ def weight_gradients(
     found: list[dict[str, Tensor]] = [{} for _ in wanted]
     products: list[Product] = []
     for direction, kinds in enumerate(wanted):
-        for kind in kinds:
+        if given.scales is not None and device:
+            operands = {kind: operand_of(layer, kind, direction, x, record) for kind in ("weight_ih", "weight_hh")}
+            halved_kinds = [kind for kind in kinds if kind in operands or (kind in summed_kinds and not sums)]
+            found[direction] = halved.weight_gradients(layer, halved_kinds, direction, operands, given, device)
+        for kind in [kind for kind in kinds if kind not in found[direction]]:
             if kind in summed_kinds:
                 found[direction][kind] = sums[direction * len(summed_kinds) + summed_kinds.index(kind)]
-                continue
-            lefts, right = gradient_factors(layer, kind, direction, x, record, given)
-            if isinstance(lefts, Halved):
-                found[direction][kind] = halved.matrix_gradient(layer, lefts, right, device)
             else:
-                found[direction][kind], own = _matrix_gradient(lefts, right)
+                lefts = slot_sections(layer, kind, direction, given.slots)
+                found[direction][kind], own = _matrix_gradient(lefts, operand_of(layer, kind, direction, x, record))
                 products += own
     return WeightGradients(found, products, summings)
 
 
-def gradient_factors(
-    layer: Layer, kind: str, direction: int, x: Tensor, record: Tensor, given: LayerGradients
-) -> tuple[list[Tensor] | Halved, Tensor]:
-    """A matrix's gradient is `cat(lefts, 1).T @ right`, and its bias's is the sum of `cat(lefts, 1)` over the rows."""
-    layout, hidden = layer.record, layer.hidden_size
+def operand_of(layer: Layer, kind: str, direction: int, x: Tensor, record: Tensor) -> Tensor:
+    """What a matrix of this kind has multiplied."""
+    if kind.endswith("_ih"):
+        return x
     if kind == "weight_hr":
-        left = _section(given.slots, direction, layout.projected, layer.proj_size)
-        return [left], _section(record, direction, layout.unprojected, hidden)
-    is_input = kind.endswith("_ih")
-    operand = x if is_input else _section(record, direction, layout.states[0], layer.output_size)
-    if given.scales is not None:
-        return halved.gate_factor(layer, given, kind, direction), operand
+        return _section(record, direction, layer.record.unprojected, layer.hidden_size)
+    return _section(record, direction, layer.record.states[0], layer.output_size)
+
+
+def slot_sections(layer: Layer, kind: str, direction: int, slots: Tensor) -> list[Tensor]:
+    """A matrix's gradient is `cat(these, 1).T @ operand`, and its bias's is the sum of their rows."""
+    if kind == "weight_hr":
+        return [_section(slots, direction, layer.record.projected, layer.proj_size)]
     # Gates whose slots are adjacent share a product.
-    slots = enumerate(layer.gate_factors.slots[0 if is_input else -1])
-    runs = [list(run) for _, run in groupby(slots, lambda pair: pair[1] - pair[0])]
-    return [_section(given.slots, direction, run[0][1] * hidden, len(run) * hidden) for run in runs], operand
+    numbered, hidden = enumerate(layer.gate_factors.slots[0 if kind.endswith("_ih") else -1]), layer.hidden_size
+    runs = [list(run) for _, run in groupby(numbered, lambda pair: pair[1] - pair[0])]
+    return [_section(slots, direction, run[0][1] * hidden, len(run) * hidden) for run in runs]
 
 
 def _matrix_gradient(lefts: list[Tensor], right: Tensor) -> tuple[Tensor, list[Product]]:

@@ -9,12 +9,12 @@ INTERPRETING = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
 @triton.jit
-def store_rounded(address: Value, values: Value, mask: Value) -> None:
+def store_rounded(address: Value, values: Value, mask: Value, STREAMS: tl.constexpr = False) -> None:
     """Store float32 values in the address's type. The interpreter by itself would truncate them to bfloat16."""
     if INTERPRETING and address.dtype.element_ty == tl.bfloat16:
         rounded = ((values.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
         values = tl.where(values == values, rounded, values)
-    tl.store(address, values, mask)
+    tl.store(address, values, mask, cache_modifier=".cs" if STREAMS else "")
 
 
 def _interpreted_bound(value: Value) -> int:

@@ -292,3 +292,20 @@ def await_count(counter: Value, count: Value) -> None:
     TRY: gl.constexpr = "ld.acquire.gpu.global.s32 v, [$1]; sub.s32 v, v, $2; setp.ge.s32 p, v, 0; @p bra DONE;"
     gl.inline_asm_elementwise(_bounded(TRY, MAX_POLLS), "=r,l,r", (counter, count), gl.int32, False, 1)
     sync_warp()
+
+
+@gluon.jit
+def await_turn() -> None:
+    """For a block of two warpgroups: wait until the other has passed the turn."""
+    _run("bar.sync $1, 256;", (1 + warp_index() // 4,))
+
+
+@gluon.jit
+def pass_turn() -> None:
+    _run("bar.arrive $1, 256;", (2 - warp_index() // 4,))
+
+
+@gluon.jit
+def await_earlier_products() -> None:
+    """All of `wgmma`'s but the latest. Newer Tritons add a block's barrier to their own wait."""
+    _run("wgmma.wait_group.sync.aligned 1;", ())

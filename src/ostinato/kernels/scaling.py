@@ -54,14 +54,21 @@ def store_halved(
 
 @triton.jit
 def store_halved_factors(
-    rows: Value, scales: Value, height: Value, exists: Value, units: Value, slots: Values, FACTORS: tl.constexpr
+    rows: Value,
+    scales: Value,
+    direction: Value,
+    height: Value,
+    exists: Value,
+    units: Value,
+    slots: Values,
+    FACTORS: tl.constexpr,
 ) -> None:
-    """Store `GateFactors`, whose scales are [factor, height]. They may overwrite the rows that the slots came from."""
+    """Store `GateFactors`, whose scales are [directions, factors, height], even over the slots that they came from."""
     tl.debug_barrier()
     rows = rows.to(tl.pointer_type(tl.float16))
     for factor in tl.static_range(FACTORS.count):
         sections = ()
         for gate in tl.static_range(FACTORS.gates):
             sections += (slots[FACTORS.slots[factor][gate]],)
-        own_scales = scales + factor * height.to(tl.int64)
+        own_scales = scales + (direction * FACTORS.count + factor) * height.to(tl.int64)
         store_halved(rows + factor * FACTORS.pitch, own_scales, exists, units, sections, FACTORS.width)

@@ -27,7 +27,6 @@ STREAMED_SHAPES = (
     (128, 128, 8, 1, 128),
 )
 MAX_ELEMENTS = 16  # of the cell's tensors in a thread; more spill
-HALVED_TILE, HALVED_WARPS = 2048, 8  # elements of the cell's tensors in a block
 
 
 def _cell_microseconds(problem: Problem, tile: Tile) -> float:
@@ -79,8 +78,8 @@ def _library_plan(problem: Problem, device: Device, halves: bool) -> PortablePla
         units = min(64, next_power_of_two(shape.width))
         if problem.reduced_words or halves:  # a block needs all the units
             units = next_power_of_two(shape.width)
-            rows = max(1, min(rows, (HALVED_TILE if halves else 512) // units))
-            warps = HALVED_WARPS if halves else 4
+            rows = max(1, min(rows, 512 // units))
+            warps = min(16, max(2, units // 256)) if halves else 4
         tiles.append(Tile(rows, units, ceil_div(shape.width, units), SECTION_ALIGNMENT))
         results = shape.product_gates * shape.width
         product = library_microseconds(multiplied, device, problem.batch, results, shape.depth)

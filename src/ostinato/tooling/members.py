@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ostinato.engine.call import Call, LayerGradients, Saved
+from ostinato.engine.halved import gate_factor
 from ostinato.engine.phases import input_rows
-from ostinato.engine.products import gradient_factors
+from ostinato.engine.products import operand_of, slot_sections
 from ostinato.matmul import pytorch_would_round
-from ostinato.product_group import Halved
 
 
 def fold(tensor: Tensor | None, dim: int | None, axis: int, members: int) -> Tensor | None:
@@ -37,11 +37,14 @@ def member_gradients(
     inputs = [input_rows(call, saved, index) for index in range(len(gradients))]
 
     def gradient(kind: str, index: int, direction: int) -> Tensor:
-        layer = call.stack.layers[index]
-        lefts, right = gradient_factors(layer, kind, direction, inputs[index], saved.records[index], gradients[index])
-        if isinstance(lefts, Halved):
-            lefts = [lefts.values[:, : layer.gate_size] * lefts.scales[:, None]]
+        layer, given = call.stack.layers[index], gradients[index]
+        if given.scales is None or kind == "weight_hr":
+            lefts = slot_sections(layer, kind, direction, given.slots)
+        else:
+            values, scales = gate_factor(layer, given, kind, direction)
+            lefts = [values[:, : layer.gate_size] * scales[:, None]]
         left = (lefts[0] if len(lefts) == 1 else torch.cat(lefts, 1)).unflatten(0, (-1, members))
+        right = operand_of(layer, kind, direction, inputs[index], saved.records[index])
         if kind.startswith("bias"):
             return left.sum(0)
         if pytorch_would_round(call.stack.program.precision, left):

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ostinato.kernels.ahead import await_earlier_and_admit_next
 from ostinato.kernels.constants import Constants
-from ostinato.kernels.scaling import WIDE_TOP, magnitude, scales_for
 from ostinato.kernels.launch import Kernel
+from ostinato.kernels.scaling import WIDE_TOP, magnitude, scales_for
 from ostinato.kernels.sweeps.places import of_direction
 from ostinato.kernels.values import Value, Values
 from ostinato.layer import rounded_up

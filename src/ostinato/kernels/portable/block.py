@@ -16,6 +16,7 @@ from ostinato.kernels.sweeps.places import (
     nearest_row,
     request_place,
     settle_place,
+    zeros_over,
 )
 from ostinato.kernels.values import Fields, Value, Values
 from ostinato.sequences import Span
@@ -82,7 +83,7 @@ def buffer_rows(buffers: Value, index: Value, args: Fields, where: Where, PITCH:
 
 
 @triton.jit
-def parked_states(args: Fields, parked: Value, where: Where, STAGE: tl.constexpr) -> Values:
+def _parked_states(args: Fields, parked: Value, where: Where, STAGE: tl.constexpr) -> Values:
     """Where the float32 states rest between launches, and their mask."""
     first = buffer_rows(parked, 0, args, where, STAGE.cell.states * STAGE.width) + where.units
     addresses = ()
@@ -96,8 +97,9 @@ def resume(args: Fields, parked: Value, turn: Turn, where: Where, STAGE: tl.cons
     if turn.first == 0:
         states = enter(args, where.direction, where.sequence, where.units, STAGE)
     else:
-        addresses, mask = parked_states(args, parked, where, STAGE)
-        states = load_all(addresses, mask)
+        addresses, mask = _parked_states(args, parked, where, STAGE)
+        states = load_all(addresses[STAGE.first_parked_state :], mask)
+        states = (zeros_over(where.sequence + where.units),) * STAGE.first_parked_state + states
     return states
 
 
@@ -119,6 +121,6 @@ def suspend(
     if turn.last == turn.end:
         leave(args, where.direction, where.sequence, where.units, states, STAGE)
     else:
-        addresses, mask = parked_states(args, parked, where, STAGE)
-        for index in tl.static_range(STAGE.cell.states):
+        addresses, mask = _parked_states(args, parked, where, STAGE)
+        for index in tl.static_range(STAGE.first_parked_state, STAGE.cell.states):
             tl.store(addresses[index], states[index], mask)

@@ -1,4 +1,7 @@
-"""Passes over float32 matrices that turn them into `Halved` factors, and their product back into float32."""
+"""Passes over float32 matrices that turn them into `Halved` factors, and their product back into float32.
+
+Sizes, alignment and the pass itself are run-time values, so that all layers share one compilation.
+"""
 
 from typing import NamedTuple
 
@@ -6,10 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ostinato.kernels.scaling import VECTOR, WIDE_TOP, magnitude, scales_for, store_halved_factors
+from ostinato.kernels.interpreter import loop_bound
+from ostinato.kernels.scaling import WIDE_TOP, magnitude, scales_for
 from ostinato.kernels.values import Fields, Value, Values, aligned
 
+HALVE_ROWS, FIND_COLUMN_PEAKS, HALVE_COLUMNS, UNSCALE, ADD_UNSCALED = map(tl.constexpr, range(5))
 TILE_ROWS, TILE_COLUMNS = tl.constexpr(64), tl.constexpr(64)
+STRIP_ROWS, STRIP_COLUMNS = tl.constexpr(16), tl.constexpr(256)  # where a block goes along whole rows
 ROW_PEAK = tl.constexpr(2.0**WIDE_TOP.value)  # of a halved row's values, within a factor of two
 
 
@@ -20,17 +26,29 @@ class Matrix(NamedTuple):
     width: int
 
 
+class Scales(NamedTuple):
+    of_rows: Tensor
+    scaled_rows: int  # 0 if they have none
+    of_columns: Tensor
+    column_peaks: Tensor
+
+
 @triton.jit
-def halve_each_row(source: Fields, target: Fields, scales: Value, ROWS: tl.constexpr) -> None:
-    WIDTH: tl.constexpr = ROWS.factors.width
-    row = tl.program_id(0).to(tl.int64) * ROWS.at_once + tl.arange(0, ROWS.at_once)[:, None]
-    units = tl.arange(0, ROWS.padded_width)[None, :]
-    first = source.start + row * aligned(source.pitch, ROWS.alignment) + units
-    slots = ()
-    for slot in tl.static_range(ROWS.slots):
-        slots += (tl.load(first + slot * WIDTH, (row < source.height) & (units < WIDTH), 0),)
-    rows = target.start + row * aligned(target.pitch, VECTOR)
-    store_halved_factors(rows, scales + row, target.height, row < target.height, units, slots, ROWS.factors)
+def _locate(matrix: Fields, row: Value, column: Value, ALIGNMENT: tl.constexpr) -> Values:
+    mask = (row < matrix.height) & (column < aligned(matrix.width, ALIGNMENT))
+    return matrix.start + row * aligned(matrix.pitch, ALIGNMENT) + column, mask
+
+
+@triton.jit
+def _load(matrix: Fields, row: Value, column: Value, ALIGNMENT: tl.constexpr) -> Value:
+    address, mask = _locate(matrix, row, column, ALIGNMENT)
+    return tl.load(address, mask, 0)
+
+
+@triton.jit
+def _store(matrix: Fields, row: Value, column: Value, values: Value, ALIGNMENT: tl.constexpr) -> None:
+    address, mask = _locate(matrix, row, column, ALIGNMENT)
+    tl.store(address, values, mask)
 
 
 @triton.jit
@@ -41,49 +59,62 @@ def _own_tile(matrix: Fields) -> Values:
 
 
 @triton.jit
-def _locate(matrix: Fields, row: Value, column: Value, TILES: tl.constexpr) -> Values:
-    mask = (row < matrix.height) & (column < aligned(matrix.width, TILES.alignment))
-    return matrix.start + row * aligned(matrix.pitch, TILES.alignment) + column, mask
+def _halve_rows(source: Fields, halves: Fields, scales: Fields, ALIGNMENT: tl.constexpr) -> None:
+    """The second reading finds the rows in the caches."""
+    row = tl.program_id(0).to(tl.int64) * STRIP_ROWS + tl.arange(0, STRIP_ROWS)[:, None]
+    column, peaks = tl.arange(0, STRIP_COLUMNS)[None, :], tl.zeros((STRIP_ROWS, STRIP_COLUMNS), tl.int32)
+    for first in range(0, loop_bound(halves.width), STRIP_COLUMNS):
+        peaks = tl.maximum(peaks, magnitude(_load(source, row, first + column, ALIGNMENT)))
+    factor, inverse = scales_for(tl.max(peaks, 1, keep_dims=True), WIDE_TOP)
+    tl.store(scales.of_rows + row, inverse, row < halves.height)
+    for first in range(0, loop_bound(halves.width), STRIP_COLUMNS):
+        _store(halves, row, first + column, _load(source, row, first + column, ALIGNMENT) * factor, ALIGNMENT)
 
 
 @triton.jit
-def _load_weighted(
-    source: Fields, row_scales: Value, is_weighted: Value, row: Value, column: Value, TILES: tl.constexpr
-) -> Value:
-    """With each row times the other factor's peak there, a value is as large as the largest term that it enters."""
-    address, mask = _locate(source, row, column, TILES)
-    weights = tl.load(row_scales + row, row < source.height * is_weighted, 1.0) * ROW_PEAK
-    return tl.load(address, mask, 0) * tl.where(is_weighted != 0, weights, 1.0)
+def _halve_columns(source: Fields, halves: Fields, scales: Fields, knows_peaks: Value, ALIGNMENT: tl.constexpr) -> None:
+    """A peak is a maximum, so the order of the blocks does not matter.
 
-
-@triton.jit
-def halve_each_column(
-    source: Fields, target: Fields, row_scales: Value, peaks: Value, scales: Value, flags: Values, TILES: tl.constexpr
-) -> None:
-    """A first launch finds each column's peak. That is a maximum, so the order of the blocks does not matter."""
-    is_weighted, knows_peaks = flags
-    row, column = _own_tile(target)
-    values = _load_weighted(source, row_scales, is_weighted, row, column, TILES)
+    Given another factor's row scales, each row is weighted by that factor's peak there, which makes a value as large
+    as the largest term that it enters. Such a matrix goes on with a column of ones, if the halves have room.
+    """
+    row, column = _own_tile(halves)
+    is_weighted, exists = row < scales.scaled_rows, column < halves.width
+    values = tl.where(is_weighted & (column == source.width), 1.0, _load(source, row, column, ALIGNMENT))
+    values *= tl.load(scales.of_rows + row, is_weighted, 1 / ROW_PEAK) * ROW_PEAK
     if knows_peaks:
-        factor, inverse = scales_for(tl.load(peaks + column, column < target.width, 0), WIDE_TOP)
-        address, mask = _locate(target, row, column, TILES)
-        tl.store(address, (values * factor).to(tl.float16), mask)
-        if tl.program_id(0) < tl.cdiv(target.width, TILE_COLUMNS):
-            tl.store(scales + column, tl.where(is_weighted != 0, inverse / ROW_PEAK, inverse), column < target.width)
+        factor, inverse = scales_for(tl.load(scales.column_peaks + column, exists, 0), WIDE_TOP)
+        _store(halves, row, column, values * factor, ALIGNMENT)
+        if tl.program_id(0) < tl.cdiv(halves.width, TILE_COLUMNS):
+            tl.store(scales.of_columns + column, inverse * tl.where(scales.scaled_rows > 0, 1 / ROW_PEAK, 1.0), exists)
     else:
-        tl.atomic_max(peaks + column, tl.max(magnitude(values), 0, keep_dims=True), column < target.width, "relaxed")
+        tl.atomic_max(scales.column_peaks + column, tl.max(magnitude(values), 0, keep_dims=True), exists, "relaxed")
 
 
 @triton.jit
-def unscale(
-    source: Fields, target: Fields, row_scales: Value, column_scales: Value, flags: Values, TILES: tl.constexpr
-) -> None:
-    has_row_scales, accumulates = flags
-    row, column = _own_tile(target)
-    address, mask = _locate(target, row, column, TILES)
-    values = tl.load(_locate(source, row, column, TILES)[0], mask)
-    values *= tl.load(column_scales + column, column < target.width)
-    values *= tl.load(row_scales + row, row < target.height * has_row_scales, 1.0)
+def _unscale(source: Fields, out: Fields, scales: Fields, accumulates: Value, ALIGNMENT: tl.constexpr) -> None:
+    row, column = _own_tile(out)
+    values = _load(source, row, column, ALIGNMENT) * tl.load(scales.of_columns + column, column < out.width, 0)
+    values *= tl.load(scales.of_rows + row, row < scales.scaled_rows, 1.0)
     if accumulates:
-        values += tl.load(address, mask)
-    tl.store(address, values, mask)
+        values += _load(out, row, column, ALIGNMENT)
+    _store(out, row, column, values, ALIGNMENT)
+
+
+@triton.jit
+def _run(job: Value, source: Fields, halves: Fields, out: Fields, scales: Fields, ALIGNMENT: tl.constexpr) -> None:
+    if job == HALVE_ROWS:
+        _halve_rows(source, halves, scales, ALIGNMENT)
+    elif job < UNSCALE:
+        _halve_columns(source, halves, scales, job == HALVE_COLUMNS, ALIGNMENT)
+    else:
+        _unscale(source, out, scales, job == ADD_UNSCALED, ALIGNMENT)
+
+
+@triton.jit
+def rescale(job: Value, source: Fields, halves: Fields, out: Fields, scales: Fields, CONSTANTS: tl.constexpr) -> None:
+    """It writes either `halves` or `out`."""
+    if (source.pitch | source.width | out.pitch | out.width) % 4 == 0:
+        _run(job, source, halves, out, scales, 4)
+    else:
+        _run(job, source, halves, out, scales, 1)

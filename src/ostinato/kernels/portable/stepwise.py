@@ -85,7 +85,8 @@ def stepwise_scan(args: Fields, link: Fields, turn: Turn, span: Span, PART: tl.c
     await_earlier_and_admit_next(PART.starts_early)
     where = locate(tl.program_id(0) % PART.tile.blocks, tl.program_id(0) // PART.tile.blocks, PART)
     place = place_of(args, where, own_span(args, where.direction, span, STAGE), turn.first, STAGE)
-    prefetch_sources(args, where, place.row, PART)
+    if PART.method != "halved":
+        prefetch_sources(args, where, place.row, PART)
     unit_values = STAGE.sweep.unit_values(args, where.direction, where.sequence, where.units, STAGE)
     states = resume(args, link.parked, turn, where, STAGE)
     if STAGE.input_size:

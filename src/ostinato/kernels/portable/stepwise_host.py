@@ -19,8 +19,8 @@ from ostinato.kernels.sweeps.stage import arguments_of, input_matrices_of, matri
 from ostinato.layer import Layer, Scan, Sweep
 from ostinato.matmul import matmul
 from ostinato.plan import Device, PortablePlan, Problem
-from ostinato.plan.problem import ceil_div
 from ostinato.plan.portable import LIBRARY_METHODS
+from ostinato.plan.problem import ceil_div
 from ostinato.product_group import Halved
 
 Matrices = tuple[tuple[Tensor, ...], tuple[Tensor, ...] | None]  # by direction, and their scales if they are halved
@@ -131,8 +131,8 @@ class StepwiseScan(Scan):
             first_operand, products = sweep.entering[0] if reads_in_place else None, None
             if part.method in LIBRARY_METHODS:
                 products = placeholder(self.layer.dtype, where).new_empty(directions, batch, part.products_pitch)
-            buffers = (*operands[index], operands[index - 1][0], publications, parked)
-            links.append(Link(*matrices[index], input_matrices_of(stage, sweep), first_operand, products, *buffers))
+            factors = (*matrices[index], input_matrices_of(stage, sweep), first_operand, products, *operands[index])
+            links.append(Link(*factors, operands[index - 1][0], publications, parked))
         return tuple(links)
 
     def _operand_buffers(

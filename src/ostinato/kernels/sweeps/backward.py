@@ -93,9 +93,10 @@ def write(
     mask = place.exists & (units < STAGE.width)
     gradients = row_start(args.gradients, place.row, direction, args.gradient_sections * SECTION, STAGE)
     if args.gradient_scales is not None:
-        FACTORS: tl.constexpr = STAGE.halved_gradients
-        scales = args.gradient_scales + direction.to(tl.int64) * FACTORS.count * args.rows + place.row
-        store_halved_factors(gradients, scales, args.rows, place.exists, units, slots, FACTORS)
+        scales = args.gradient_scales + place.row
+        store_halved_factors(
+            gradients, scales, direction, args.rows, place.exists, units, slots, STAGE.halved_gradients
+        )
     new_sums = ()
     for slot in tl.static_range(len(slots)):
         if slot < STAGE.cell.slots and args.gradient_scales is None:

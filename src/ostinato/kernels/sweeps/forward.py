@@ -98,21 +98,23 @@ def write(
         output = tl.where(place.active, output, 0.0)
         previous_output = tl.where(place.active, previous_output, 0.0)
     if args.output is not None:
-        store_rounded(row_start(args.output, place.row, direction, STAGE.width, STAGE) + units, output, mask)
+        store_rounded(
+            row_start(args.output, place.row, direction, STAGE.width, STAGE) + units, output, mask, STAGE.streams
+        )
     for index in tl.static_range(STAGE.cell.states):
         if args.histories[index] is not None:
             history = row_start(args.histories[index], place.row, direction, STAGE.width, STAGE)
-            store_rounded(history + units, tl.where(place.active, after[index], 0.0), mask)
+            store_rounded(history + units, tl.where(place.active, after[index], 0.0), mask, STAGE.streams)
     if STAGE.saves:
         record = row_start(args.record, place.row, direction, STAGE.record_pitch, STAGE) + units
         for slot in tl.static_range(STAGE.cell.slots):
-            store_rounded(record + (STAGE.slots_column + slot * STAGE.width), slots[slot], active_mask)
+            store_rounded(record + (STAGE.slots_column + slot * STAGE.width), slots[slot], active_mask, STAGE.streams)
         if STAGE.is_outer:
-            store_rounded(record + STAGE.state_columns[0], previous_output, mask)
+            store_rounded(record + STAGE.state_columns[0], previous_output, mask, STAGE.streams)
         else:
-            store_rounded(record + STAGE.unprojected_column, output, mask)
+            store_rounded(record + STAGE.unprojected_column, output, mask, STAGE.streams)
         for index in tl.static_range(1, STAGE.cell.states):
-            store_rounded(record + STAGE.state_columns[index], before[index], active_mask)
+            store_rounded(record + STAGE.state_columns[index], before[index], active_mask, STAGE.streams)
         addresses = statistics_of(args, direction, place.row, STAGE)
         for index in tl.static_range(STAGE.cell.statistics):
             tl.store(addresses[index] + 0 * units, statistics[index], place.active & (units == 0))

@@ -47,6 +47,7 @@ class Stage(Constants):
     ends_early: bool  # whether sequences that run together stop at their longest, where the scan can
     halved_gradients: GateFactors | None = None
     reduce: Any = reduce_in_block
+    streams: bool = False  # whether L2 should give up the results first, and keep what the next step reads
     block_units: int = 0  # where blocks reduce together
     overruns: bool = False  # whether the scan runs idle steps outside the sequence
 
@@ -66,6 +67,11 @@ class Stage(Constants):
     def first_read_state(self) -> int:
         """Backward reloads the states from this one on."""
         return 0 if self.cell.reads_output else 1
+
+    @property
+    def first_parked_state(self) -> int:
+        """Between steps the output matters only as an operand, unless it is read, saved or held through padding."""
+        return 0 if self.cell.reads_output or self.saves or self.ends_early or self.overruns else 1
 
     @property
     def rounds(self) -> int:
@@ -187,6 +193,8 @@ def input_matrices_of(stage: Stage, sweep: Sweep) -> tuple[Any, ...] | None:
 def new_bias_sums(layer: Layer, sweep: Sweep, parts: int) -> Tensor | None:
     """Room for the partial gradients of the biases and vectors in a backward sweep, if it has any."""
     weights = sweep.weights[0]
-    if sweep.gradients is None or (weights.bias_ih is None and weights.bias_hh is None and not weights.vectors):
+    # Halved gradients give the biases' in their products with the operands.
+    sums_biases = sweep.gradient_scales is None and not (weights.bias_ih is None and weights.bias_hh is None)
+    if sweep.gradients is None or not (sums_biases or weights.vectors):
         return None
     return weights.weight_hh.new_empty((parts, layer.directions, sum(layer.summed_sizes)), dtype=torch.float32)

@@ -1,12 +1,15 @@
 """Launching the wide scan."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ostinato.errors import DoesNotFitError
 from ostinato.kernels.constants import Constants
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.buffers import new_parked_states
@@ -16,7 +19,7 @@ from ostinato.kernels.wide.scan import COUNTER_STRIDE, WARPS, wide_scan
 from ostinato.layer import Layer, Scan, Sweep, rounded_up
 from ostinato.plan import Device, Problem, WidePlan
 from ostinato.plan.problem import next_power_of_two
-from ostinato.plan.wide import CHUNK
+from ostinato.plan.wide import CHUNK, TILE_ROWS
 from ostinato.sequences import Span
 
 ByDirection = tuple[Tensor, ...] | None
@@ -30,11 +33,6 @@ class Wide(Constants):
     @property
     def is_scaled(self) -> bool:
         return self.stage.precision == "tf32"
-
-    @property
-    def vector(self) -> int:
-        """The units in 16 bytes."""
-        return 4 if self.is_scaled else 8
 
     @property
     def padded_gates(self) -> int:
@@ -58,7 +56,7 @@ class Link(NamedTuple):
     input_matrix_scales: ByDirection
     inputs: Tensor | None
     input_scales: Tensor | None
-    operands: Tensor  # [2, directions, batch, blocks * CHUNK]
+    operands: Tensor  # [tiles, directions, 2, blocks, TILE_ROWS, CHUNK]
     scales: Tensor | None
     counters: Tensor
     parked: Tensor
@@ -69,9 +67,26 @@ class Spread(NamedTuple):
     tile_rows: int
 
 
+class TurnTakingKernel(Kernel):
+    """A block's barrier within a warpgroup's turn would hang, and Triton is free to insert one."""
+
+    def compile(self, arguments: Sequence[Any]) -> Any:
+        compiled = super().compile(arguments)
+        if has_barrier_in_turn(compiled.asm["ptx"]):
+            raise DoesNotFitError("this version of Triton makes its warpgroups wait for each other")
+        return compiled
+
+
+def has_barrier_in_turn(ptx: str) -> bool:
+    """A turn starts at the last of our own barriers before the first product."""
+    start = ptx.rindex("bar.sync %", 0, ptx.index("wgmma.mma_async"))
+    turn = ptx[start : ptx.index("bar.arrive", ptx.rindex("wgmma.mma_async"))]
+    return len(re.findall(r"\bbar(?:rier)?(?:\.cta)?\.(?:sync|red)", turn)) > 1
+
+
 @cache
 def _kernel(wide: Wide, device: Device) -> Kernel:
-    return Kernel(wide_scan, wide, device, num_warps=WARPS.value, launch_cooperative_grid=True)
+    return TurnTakingKernel(wide_scan, wide, device, num_warps=WARPS.value, launch_cooperative_grid=True)
 
 
 class WideScan(Scan):
@@ -80,20 +95,22 @@ class WideScan(Scan):
         self.plan = plan
         self.device = device
         self.fuses_input = plan.fuses_input
-        self.wide = Wide(stages_of(layer, problem, device, plan.fuses_input)[0], plan.blocks)
+        self.wide = Wide(replace(stages_of(layer, problem, device, plan.fuses_input)[0], streams=True), plan.blocks)
         self.kernel = _kernel(self.wide, device)
 
     def __call__(self, sweep: Sweep) -> None:
         plan, stage, directions, like = self.plan, self.wide.stage, self.layer.directions, sweep.weights[0].weight_hh
         x = sweep.x.view(-1, stage.input_size) if sweep.x is not None and self.fuses_input else None
-        shape, is_scaled = (2, directions, sweep.sequences.batch, plan.blocks), self.wide.is_scaled
+        shape, is_scaled = (plan.teams * plan.tiles, directions, 2, plan.blocks, TILE_ROWS), self.wide.is_scaled
+        inputs, input_scales = halve_rows(x, self.device) if x is not None and is_scaled else (x, None)
         link = Link(
             *self._in_16_bits(matrices_of(stage, sweep)),
             *self._in_16_bits(input_matrices_of(stage, sweep)),
-            *(halve_rows(x, self.device) if x is not None and is_scaled else (x, None)),
+            inputs,
+            input_scales,
             like.new_empty(*shape, CHUNK, dtype=torch.float16 if is_scaled else like.dtype),
             like.new_empty(shape) if is_scaled else None,
-            like.new_empty(plan.teams * plan.tiles * directions, WARPS.value, COUNTER_STRIDE.value, dtype=torch.int32),
+            like.new_empty(*shape[:2], WARPS.value, COUNTER_STRIDE.value, dtype=torch.int32),
             new_parked_states(stage, sweep, True),
         )
         arguments = arguments_of(stage, sweep, None), link, Spread(plan.tiles, plan.tile_rows)

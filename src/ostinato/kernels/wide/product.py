@@ -6,45 +6,36 @@ pairs are adjacent in memory, both along the contraction and among the results.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ostinato.kernels import ptx
 from ostinato.kernels.values import Value, Values, split_columns
-from ostinato.plan import wide
+from ostinato.kernels.wide.layouts import (
+    CELL,
+    CHUNK,
+    OPERAND,
+    RESULT,
+    ROWS,
+    SCALES,
+    TWO_CHUNKS,
+    TWO_OPERANDS,
+    column_numbers,
+    row_numbers,
+)
 
-ROWS, CHUNK = gl.constexpr(wide.TILE_ROWS), gl.constexpr(wide.CHUNK)
-OPERAND_VECTOR = gl.constexpr(8)  # 16 bytes
-CHUNKS_AHEAD = gl.constexpr(6)
-
-
-@gluon.constexpr_function
-def tile_layout(vector: int) -> gl.DistributedLinearLayout:
-    """[ROWS, CHUNK], with the rows where `wgmma` has them and each thread's columns in vectors."""
-    columns, bits = [[0, 1 << bit] for bit in range(5)], vector.bit_length() - 1
-    registers = [*columns[:bits], *columns[bits + 2 :], [8, 0]]
-    lanes = [*columns[bits : bits + 2], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0], [64, 0]], [], [ROWS.value, CHUNK.value])
-
-
-@gluon.constexpr_function
-def sums_layout(gates: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [8, 1], [16, gates * CHUNK.value, 16])
-
-
-@gluon.jit
-def chunk_columns(VECTOR: gl.constexpr) -> Value:
-    return gl.arange(0, CHUNK, gl.SliceLayout(0, tile_layout(VECTOR)))[None, :]
+# Chunks in flight, at 8 registers each. The second product has fewer to spare, since the first one's sums wait.
+INPUTS_AHEAD, OUTPUTS_AHEAD = gl.constexpr(12), gl.constexpr(6)
 
 
 @gluon.jit
 def _column_at(position: Value, VECTOR: gl.constexpr) -> Value:
-    """The column of a chunk that `wgmma` has at this position."""
+    """The column of a chunk that `wgmma` has at this position, if each lane is to get vectors of adjacent ones."""
     pair, lane = position // 8, position // 2 % 4
     return pair // (VECTOR // 2) * (4 * VECTOR) + lane * VECTOR + pair % (VECTOR // 2) * 2 + position % 2
 
 
 @gluon.jit
-def stage_weights(matrix: Value, block: Value, DEPTH: gl.constexpr, PITCH: gl.constexpr, WIDE: gl.constexpr) -> Value:
+def stage_weights(matrix: Value, DEPTH: gl.constexpr, PITCH: gl.constexpr, WIDE: gl.constexpr) -> Value:
     """A block's rows of a 16-bit matrix in shared memory, [chunk, gates * units, depth]."""
     RESULTS: gl.constexpr = WIDE.padded_gates * CHUNK
     CHUNKS: gl.constexpr = (DEPTH + CHUNK - 1) // CHUNK
@@ -53,34 +44,96 @@ def stage_weights(matrix: Value, block: Value, DEPTH: gl.constexpr, PITCH: gl.co
         matrix.dtype.element_ty, (CHUNKS, RESULTS, CHUNK), gl.NVMMASharedLayout(2 * CHUNK, 16, rank=2)
     )
     result = gl.arange(0, RESULTS, gl.SliceLayout(1, LAYOUT))[:, None]
-    gate, unit = result // CHUNK, block * CHUNK + _column_at(result % CHUNK, WIDE.vector)
+    gate, unit = result // CHUNK, gl.program_id(0) * CHUNK + _column_at(result % CHUNK, 4)
     rows = matrix + (gate * WIDE.stage.width + unit) * PITCH
     has_row = (gate < WIDE.stage.cell.gates) & (unit < WIDE.stage.width)
     for chunk in range(CHUNKS):
-        depth = chunk * CHUNK + _column_at(gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :], OPERAND_VECTOR)
+        depth = chunk * CHUNK + _column_at(gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :], 8)
         weights.index(chunk).store(gl.load(rows + depth, has_row & (depth < DEPTH), 0))
     return weights
 
 
-@gluon.jit
-def _column_for(column: Value, VECTOR: gl.constexpr) -> Value:
-    return gl.convert_layout(column, tile_layout(VECTOR), assert_trivial=True)
+@gluon.constexpr_function
+def _sums_layout(gates: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [8, 1], [16, gates * CHUNK.value, 16])
 
 
 @gluon.jit
-def _load_chunk(rows: Value, has_row: Value, INDEX: gl.constexpr, DEPTH: gl.constexpr) -> Value:
-    depth = INDEX * CHUNK + chunk_columns(OPERAND_VECTOR)
-    return gl.load(rows + depth, has_row & (depth < DEPTH), 0, cache_modifier=".cg")
+def _no_sums(WIDE: gl.constexpr) -> Value:
+    return gl.zeros((ROWS, WIDE.padded_gates * CHUNK), gl.float32, _sums_layout(WIDE.padded_gates))
 
 
 @gluon.jit
-def load_scales(rows: Value, has_row: Value, CHUNKS: gl.constexpr) -> Values:
-    """Each chunk's, four to a tensor: the lanes that share a row hold one each."""
-    rows, has_row = _column_for(rows, 1), _column_for(has_row, 1)
+def _add_chunk(
+    sums: Value, chunk: Value, weights: Value, first: Value, INDEX: gl.constexpr, WIDE: gl.constexpr
+) -> Value:
+    """It leaves one product in flight, until the last.
+
+    `first` is zero. Were that known, every chunk's descriptor would be made before the time loop and take registers.
+    """
+    IS_LAST: gl.constexpr = weights.shape[0] - 1 == INDEX
+    operand = chunk.reshape(ROWS, 4, 4, 2).permute(0, 2, 1, 3).reshape(ROWS, CHUNK)
+    operand = gl.convert_layout(
+        operand, gl.DotOperandLayout(0, _sums_layout(WIDE.padded_gates), 2), assert_trivial=True
+    )
+    factor = weights.index(first + INDEX).permute((1, 0))
+    sums = warpgroup_mma(operand, factor, sums, use_acc=INDEX > 0, is_async=not IS_LAST)
+    if not IS_LAST:
+        ptx.await_earlier_products()
+    return sums
+
+
+@gluon.jit
+def by_gate(sums: Value, WIDE: gl.constexpr) -> Values:
+    """A tensor [sequences, units] for each gate."""
+    sums = sums.reshape(ROWS, WIDE.padded_gates, 2, 2, 4, 2).permute(0, 1, 2, 4, 3, 5).reshape(sums.shape)
+    gates = split_columns(sums, WIDE.padded_gates)[: WIDE.stage.cell.gates]
+    return [gl.convert_layout(gl.convert_layout(gate, RESULT, assert_trivial=True), CELL) for gate in gates]
+
+
+@gluon.jit
+def load_pairs(
+    rows: Value, has_row: Value, DEPTH: gl.constexpr, FIRST: gl.constexpr = 0, COUNT: gl.constexpr = INPUTS_AHEAD
+) -> Values:
+    """Some chunks of an operand, in twos. `rows` is a column with each sequence's address."""
+    rows, has_row, pairs = gl.convert_layout(rows, TWO_CHUNKS), gl.convert_layout(has_row, TWO_CHUNKS), ()
+    for start in gl.static_range(FIRST * CHUNK, min((FIRST + COUNT) * CHUNK, DEPTH), 2 * CHUNK):
+        depth = start + column_numbers(TWO_CHUNKS)
+        pairs += (gl.load(rows + depth, has_row & (depth < DEPTH), 0, cache_modifier=".cg"),)
+    return pairs
+
+
+@gluon.jit
+def multiply_rows(
+    weights: Value, pairs: Values, rows: Value, has_row: Value, DEPTH: gl.constexpr, WIDE: gl.constexpr
+) -> Value:
+    """`pairs` has the first chunks."""
+    CHUNKS: gl.constexpr = weights.shape[0]
+    first, sums = ptx.unforeseen_zero(), _no_sums(WIDE)
+    for index in gl.static_range(CHUNKS):
+        if index % 2 == 0:
+            pair = split_columns(gl.convert_layout(pairs[index // 2], TWO_OPERANDS), 2)
+            pairs += load_pairs(rows, has_row, DEPTH, index + INPUTS_AHEAD, 2)
+        sums = _add_chunk(sums, pair[index % 2], weights, first, index, WIDE)
+    return sums
+
+
+@gluon.jit
+def _load_chunks(operand: Value, FIRST: gl.constexpr, COUNT: gl.constexpr, WIDE: gl.constexpr) -> Values:
+    """Some of an operand [blocks, ROWS, CHUNK]."""
+    addresses, chunks = operand + row_numbers(OPERAND) * CHUNK + column_numbers(OPERAND), ()
+    for index in gl.static_range(FIRST, min(FIRST + COUNT, WIDE.blocks)):
+        chunks += (gl.load(addresses + index * (ROWS * CHUNK), cache_modifier=".cg"),)
+    return chunks
+
+
+@gluon.jit
+def _load_scales(scales: Value, CHUNKS: gl.constexpr) -> Values:
+    """Four chunks' to a tensor, so that the lanes of a row hold one each."""
     fours = ()
     for first in gl.static_range(0, CHUNKS, 4):
-        chunk = first + gl.arange(0, 4, gl.SliceLayout(0, tile_layout(1)))[None, :]
-        fours += (gl.load(rows + chunk, has_row & (chunk < CHUNKS), 0, cache_modifier=".cg"),)
+        chunk = first + column_numbers(SCALES)
+        fours += (gl.load(scales + chunk * ROWS + row_numbers(SCALES), chunk < CHUNKS, 0, cache_modifier=".cg"),)
     return fours
 
 
@@ -90,44 +143,26 @@ def _shares_of_largest(scales: Values) -> Values:
     for index in gl.static_range(1, len(scales)):
         largest = gl.maximum(largest, scales[index])
     largest = gl.max(largest, 1, keep_dims=True)
-    factor = ((254 << 23) - largest.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
-    return [(four * factor).to(gl.float16) for four in scales], largest
+    reciprocal = ((254 << 23) - largest.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
+    return [(four * reciprocal).to(gl.float16) for four in scales], largest
 
 
 @gluon.jit
-def multiply(
-    weights: Value, rows: Value, has_row: Value, scales: Values, DEPTH: gl.constexpr, WIDE: gl.constexpr
-) -> Values:
-    """A tensor [sequences, units] for each gate. `rows` is a column with the address of each sequence's operand.
-
-    Chunks that have `scales` are brought to that of their row's largest, which is returned too.
-    """
-    CHUNKS: gl.constexpr = weights.shape[0]
-    SUMS: gl.constexpr = sums_layout(WIDE.padded_gates)
-    rows, has_row = _column_for(rows, OPERAND_VECTOR), _column_for(has_row, OPERAND_VECTOR)
-    first = ptx.unforeseen_zero()  # or else every chunk's descriptor is made before the loop, and takes registers
-    chunks = ()
-    for index in gl.static_range(min(CHUNKS_AHEAD, CHUNKS)):
-        chunks += (_load_chunk(rows, has_row, index, DEPTH),)
-    if len(scales) > 0:
-        shares, largest = _shares_of_largest(scales)
-    sums = gl.zeros((ROWS, WIDE.padded_gates * CHUNK), gl.float32, SUMS)
-    for index in gl.static_range(CHUNKS):
-        values = chunks[index]
-        if len(scales) > 0:
-            values *= _column_for(
-                gl.gather(shares[index // 4], gl.full((ROWS, 1), index % 4, gl.int32, tile_layout(1)), 1),
-                OPERAND_VECTOR,
-            )
-        operand = values.reshape(ROWS, 4, 4, 2).permute(0, 2, 1, 3).reshape(ROWS, CHUNK)
-        operand = gl.convert_layout(operand, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
-        sums = warpgroup_mma(
-            operand, weights.index(first + index).permute((1, 0)), sums, use_acc=index > 0, is_async=True
-        )
-        if index + CHUNKS_AHEAD < CHUNKS:
-            chunks += (_load_chunk(rows, has_row, index + CHUNKS_AHEAD, DEPTH),)
-        sums = warpgroup_mma_wait(min(1, CHUNKS - 1 - index), (sums,))
-    sums = sums.reshape(ROWS, WIDE.padded_gates, 8 // WIDE.vector, WIDE.vector // 2, 4, 2).permute(0, 1, 2, 4, 3, 5)
-    gates = split_columns(sums.reshape(ROWS, WIDE.padded_gates * CHUNK), WIDE.padded_gates)[: WIDE.stage.cell.gates]
-    gates = [gl.convert_layout(gate, tile_layout(WIDE.vector), assert_trivial=True) for gate in gates]
-    return gates, _column_for(largest, WIDE.vector) if len(scales) > 0 else 1.0
+def multiply_chunks(weights: Value, operand: Value, scales: Value, WIDE: gl.constexpr) -> Values:
+    """The sums, and the scale of each row's. Given `scales`, each chunk is brought to that of its row's largest."""
+    first, sums, largest = ptx.unforeseen_zero(), _no_sums(WIDE), 1.0
+    if WIDE.is_scaled:
+        fours = _load_scales(scales, WIDE.blocks)
+    chunks = _load_chunks(operand, 0, OUTPUTS_AHEAD, WIDE)
+    if WIDE.is_scaled:
+        shares, largest = _shares_of_largest(fours)
+        largest = gl.convert_layout(largest, CELL)
+    for index in gl.static_range(WIDE.blocks):
+        chunk = chunks[index]
+        if WIDE.is_scaled:
+            share = gl.gather(shares[index // 4], gl.full((ROWS, 1), index % 4, gl.int32, SCALES), 1)
+            chunk *= gl.convert_layout(share, OPERAND, assert_trivial=True)
+        sums = _add_chunk(sums, chunk, weights, first, index, WIDE)
+        if index % 2 == 1:
+            chunks += _load_chunks(operand, index - 1 + OUTPUTS_AHEAD, 2, WIDE)
+    return sums, largest

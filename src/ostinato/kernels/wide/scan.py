@@ -1,12 +1,14 @@
 """The wide scan. A team of blocks holds one direction's weights, 32 units each, and takes its tiles in turn.
 
-No barrier joins a block's warps. Each has 16 rows of every tile, and hears only from the warps that have those rows
-in the team's other blocks. So one warpgroup runs its cell while the other multiplies.
+A warp has 16 rows of every tile, and hears only from the warps that have those rows in the team's other blocks.
+The two warpgroups take turns to multiply, so that each runs its cell during the other's products.
 
 A warp stores its part of an operand and then adds to a counter, with release. Its readers load that counter with
 acquire. Even and odd operands have a buffer each: a warp writes number n + 2 only after it has counted every block's
 n + 1, and each of those was written after that block had read n. No block can add for n + 1 before all have for n.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,39 +17,40 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from ostinato.kernels import ptx
 from ostinato.kernels.ahead import prefetch
 from ostinato.kernels.launch import block_barrier
-from ostinato.kernels.portable.block import Where, buffer_rows, load_sources, parked_states, place_of
+from ostinato.kernels.portable.block import Turn, Where, load_sources, place_of, resume, suspend
 from ostinato.kernels.scaling import row_scales
 from ostinato.kernels.sweeps.places import (
     Place,
     enter,
-    leave,
-    load_all,
     nearest_row,
     of_direction,
     own_span,
     rows_in_steps,
 )
 from ostinato.kernels.values import Fields, Value, Values
-from ostinato.kernels.wide.product import (
-    CHUNK,
-    ROWS,
-    chunk_columns,
-    load_scales,
-    multiply,
-    stage_weights,
-    tile_layout,
-)
+from ostinato.kernels.wide.layouts import CELL, CHUNK, ROWS, column_numbers, row_numbers
+from ostinato.kernels.wide.product import by_gate, load_pairs, multiply_chunks, multiply_rows, stage_weights
 from ostinato.sequences import Span
 
 WARPS, COUNTER_STRIDE = gl.constexpr(8), gl.constexpr(8)  # a sector each
 
 
+class Held(NamedTuple):
+    """What a block keeps in shared memory."""
+
+    weights: Value
+    scales: Value
+    input_weights: Value
+    input_scales: Value
+    biases: Value
+
+
 @gluon.jit
-def _locate(args: Fields, spread: Fields, turn: Value, WIDE: gl.constexpr) -> Where:
+def _locate(args: Fields, spread: Fields, index: Value) -> Where:
     """Idle rows get a sequence past the batch."""
-    tile, row = gl.program_id(2) * spread.tiles + turn, gl.arange(0, ROWS, gl.SliceLayout(1, tile_layout(WIDE.vector)))
-    sequence = gl.where(row < spread.tile_rows, tile * spread.tile_rows + row, args.batch)[:, None]
-    units = gl.program_id(0) * CHUNK + chunk_columns(WIDE.vector)
+    tile, row = gl.program_id(2) * spread.tiles + index, row_numbers(CELL)
+    sequence = gl.where(row < spread.tile_rows, tile * spread.tile_rows + row, args.batch)
+    units = gl.program_id(0) * CHUNK + column_numbers(CELL)
     return Where(gl.program_id(1), sequence, units, gl.program_id(0), tile)
 
 
@@ -58,50 +61,23 @@ def _counter(link: Fields, where: Where) -> Value:
 
 
 @gluon.jit
-def _publish(args: Fields, link: Fields, where: Where, output: Value, number: Value, WIDE: gl.constexpr) -> None:
-    exists, is_real = where.sequence < args.batch, where.units < WIDE.stage.width
+def _first_line(where: Where, number: Value, WIDE: gl.constexpr) -> Value:
+    """Of a tile's operand, among lines [tiles, directions, 2, blocks, ROWS]."""
+    return ((where.tile * gl.num_programs(1) + where.direction) * 2 + number % 2).to(gl.int64) * (WIDE.blocks * ROWS)
+
+
+@gluon.jit
+def _publish(link: Fields, where: Where, output: Value, number: Value, WIDE: gl.constexpr) -> None:
+    line, is_real = (
+        _first_line(where, number, WIDE) + where.block * ROWS + row_numbers(CELL),
+        where.units < WIDE.stage.width,
+    )
     if WIDE.is_scaled:
         factor, inverse = row_scales((output,), is_real)
-        gl.store(buffer_rows(link.scales, number % 2, args, where, WIDE.blocks) + where.block, inverse, exists)
+        gl.store(link.scales + line, inverse)
         output *= factor
-    rows = buffer_rows(link.operands, number % 2, args, where, WIDE.blocks * CHUNK)
-    gl.store(rows + where.units, gl.where(is_real, output, 0.0), exists)
+    gl.store(link.operands + line * CHUNK + column_numbers(CELL), gl.where(is_real, output, 0.0))
     ptx.count_as_warp(_counter(link, where))
-
-
-@gluon.jit
-def _unscaled(products: Values, of_weights: Values, of_rows: Value) -> Values:
-    unscaled = ()
-    for gate in gl.static_range(len(products)):
-        unscaled += (products[gate] * of_weights[gate] * of_rows,)
-    return unscaled
-
-
-@gluon.jit
-def _multiply_inputs(link: Fields, weights: Value, table: Value, place: Place, WIDE: gl.constexpr) -> Values:
-    rows = link.inputs + place.row.to(gl.int64) * WIDE.input_pitch
-    if WIDE.is_scaled:
-        of_rows = gl.load(link.input_scales + place.row, place.active, 0)
-    products, _ = multiply(weights, rows, place.active, (), WIDE.input_pitch, WIDE)
-    if WIDE.is_scaled:
-        products = _unscaled(products, _recall(table, WIDE), of_rows)
-    return products
-
-
-@gluon.jit
-def _multiply_outputs(
-    args: Fields, link: Fields, weights: Value, table: Value, where: Where, step: Value, WIDE: gl.constexpr
-) -> Values:
-    """Each block has scaled its own chunk. All are brought to the scale of the row's largest."""
-    DEPTH: gl.constexpr = WIDE.blocks * CHUNK
-    ptx.await_count(_counter(link, where), (step + 1) * WIDE.blocks)
-    rows, exists, scales = buffer_rows(link.operands, step % 2, args, where, DEPTH), where.sequence < args.batch, ()
-    if WIDE.is_scaled:
-        scales = load_scales(buffer_rows(link.scales, step % 2, args, where, WIDE.blocks), exists, WIDE.blocks)
-    products, largest = multiply(weights, rows, exists, scales, DEPTH, WIDE)
-    if WIDE.is_scaled:
-        products = _unscaled(products, _recall(table, WIDE), largest)
-    return products
 
 
 @gluon.jit
@@ -114,11 +90,11 @@ def _tabulate(values: Values) -> Value:
 
 
 @gluon.jit
-def _recall(table: Value, WIDE: gl.constexpr) -> Values:
+def _recall(table: Value) -> Values:
     COUNT: gl.constexpr = table.shape[0]
     values = ()
     for index in gl.static_range(COUNT):
-        values += (table.index(index).load(tile_layout(WIDE.vector)),)
+        values += (table.index(index).load(CELL),)
     return values
 
 
@@ -132,68 +108,90 @@ def _tabulate_scales(scales: Values, where: Where, STAGE: gl.constexpr) -> Value
 
 
 @gluon.jit
-def _park(args: Fields, link: Fields, where: Where, states: Values, keeps_output: Value, STAGE: gl.constexpr) -> None:
-    addresses, mask = parked_states(args, link.parked, where, STAGE)
-    for index in gl.static_range(STAGE.cell.states):
-        gl.store(addresses[index], states[index], mask & keeps_output if index == 0 else mask)
+def _products(sums: Value, table: Value, of_rows: Value, WIDE: gl.constexpr) -> Values:
+    """Each gate's, given the scales of the weights and of the operand."""
+    products = by_gate(sums, WIDE)
+    if WIDE.is_scaled:
+        of_weights, unscaled = _recall(table), ()
+        for gate in gl.static_range(len(products)):
+            unscaled += (products[gate] * of_weights[gate] * of_rows,)
+        products = unscaled
+    return products
 
 
 @gluon.jit
 def _prefetch_inputs(args: Fields, link: Fields, where: Where, place: Place, WIDE: gl.constexpr) -> None:
-    """Bring the next step's into L2. The team's blocks share the columns of x."""
+    """Bring the next step's into L2. The team's blocks share the columns."""
+    row = nearest_row(args, place.row + rows_in_steps(args, where.direction, 1, WIDE.stage))
+    prefetch(link.inputs + row.to(gl.int64) * WIDE.input_pitch + where.block * WIDE.input_pitch // WIDE.blocks, 1)
+
+
+@gluon.jit
+def _step_tile(
+    args: Fields, link: Fields, held: Held, span: Span, step: Value, where: Where, WIDE: gl.constexpr
+) -> None:
     STAGE: gl.constexpr = WIDE.stage
-    row = nearest_row(args, place.row + rows_in_steps(args, where.direction, 1, STAGE))
+    place, turn, input_scale = place_of(args, where, span, step, STAGE), Turn(step, step + 1, span.steps), None
     if STAGE.input_size:
-        column = where.block * WIDE.input_pitch // WIDE.blocks
-        prefetch(link.inputs + row.to(gl.int64) * WIDE.input_pitch + column, 1)
+        _prefetch_inputs(args, link, where, place, WIDE)
+        rows = link.inputs + place.row.to(gl.int64) * WIDE.input_pitch
+        if WIDE.is_scaled:
+            input_scale = gl.load(link.input_scales + place.row, place.active, 0)
+        pairs = load_pairs(rows, place.active, WIDE.input_pitch)
+    else:
+        loaded = load_sources(args, where, place, STAGE)
+    ptx.await_count(_counter(link, where), (step + 1) * WIDE.blocks)
+
+    ptx.await_turn()
+    if STAGE.input_size:
+        input_sums = multiply_rows(held.input_weights, pairs, rows, place.active, WIDE.input_pitch, WIDE)
+    line = _first_line(where, step, WIDE)
+    scales = link.scales + line if WIDE.is_scaled else None
+    sums, scale = multiply_chunks(held.weights, link.operands + line * CHUNK, scales, WIDE)
+    ptx.pass_turn()
+
+    states = resume(args, link.parked, turn, where, STAGE)
+    products = _products(sums, held.scales, scale, WIDE)
+    if STAGE.input_size:
+        loaded = _products(input_sums, held.input_scales, input_scale, WIDE)
+    prepared = STAGE.sweep.prepare(loaded, _recall(held.biases), (), STAGE)
+    states, operand, results = STAGE.sweep.advance(args, prepared, products, states, place, (), STAGE)
+    _publish(link, where, operand[0], step + 1, WIDE)
+    STAGE.sweep.write(args, where.direction, place, where.units, results, (), STAGE)
+    suspend(args, link.parked, turn, span, where, states, (), STAGE)
+
+
+@gluon.jit
+def _hold(args: Fields, link: Fields, where: Where, WIDE: gl.constexpr) -> Held:
+    STAGE: gl.constexpr = WIDE.stage
+    weights = stage_weights(of_direction(link.matrices, where.direction), STAGE.width, WIDE.matrix_pitch, WIDE)
+    biases = _tabulate(STAGE.sweep.unit_values(args, where.direction, where.sequence, where.units, STAGE))
+    scales, input_weights, input_scales = biases, weights, biases  # a tuple cannot return None
+    if WIDE.is_scaled:
+        scales = _tabulate_scales(link.matrix_scales, where, STAGE)
+    if STAGE.input_size:
+        matrix = of_direction(link.input_matrices, where.direction)
+        input_weights = stage_weights(matrix, STAGE.input_size, WIDE.input_pitch, WIDE)
+        if WIDE.is_scaled:
+            input_scales = _tabulate_scales(link.input_matrix_scales, where, STAGE)
+    fence_async_shared()
+    block_barrier()
+    return Held(weights, scales, input_weights, input_scales, biases)
 
 
 @gluon.jit
 def wide_scan(args: Fields, link: Fields, spread: Fields, launched: Span, WIDE: gl.constexpr) -> None:
     """The grid is (block, direction, team)."""
     STAGE: gl.constexpr = WIDE.stage
-    first = _locate(args, spread, 0, WIDE)
-    direction, scales, input_scales = first.direction, None, None
-    matrix = of_direction(link.matrices, direction)
-    weights = stage_weights(matrix, first.block, STAGE.width, WIDE.matrix_pitch, WIDE)
-    biases = _tabulate(STAGE.sweep.unit_values(args, direction, first.sequence, first.units, STAGE))
-    if WIDE.is_scaled:
-        scales = _tabulate_scales(link.matrix_scales, first, STAGE)
-    if STAGE.input_size:
-        matrix = of_direction(link.input_matrices, direction)
-        input_weights = stage_weights(matrix, first.block, STAGE.input_size, WIDE.input_pitch, WIDE)
-        if WIDE.is_scaled:
-            input_scales = _tabulate_scales(link.input_matrix_scales, first, STAGE)
-    fence_async_shared()
-    block_barrier()
-
-    for turn in range(spread.tiles):
-        where = _locate(args, spread, turn, WIDE)
-        states = enter(args, direction, where.sequence, where.units, STAGE)
-        _park(args, link, where, states, True, STAGE)
-        _publish(args, link, where, states[0], 0, WIDE)
-
-    span = own_span(args, direction, launched, STAGE)
-    HOLDS: gl.constexpr = args.lengths is not None or args.offsets is not None or STAGE.overruns
+    held = _hold(args, link, _locate(args, spread, 0), WIDE)
+    for index in range(spread.tiles):
+        where = _locate(args, spread, index)
+        _publish(link, where, enter(args, where.direction, where.sequence, where.units, STAGE)[0], 0, WIDE)
+    span, is_second = own_span(args, gl.program_id(1), launched, STAGE), ptx.warp_index() >= WARPS // 2
+    if is_second:
+        ptx.pass_turn()
     for step in range(span.steps):
-        for turn in range(spread.tiles):
-            where = _locate(args, spread, turn, WIDE)
-            place = place_of(args, where, span, step, STAGE)
-            _prefetch_inputs(args, link, where, place, WIDE)
-            if STAGE.input_size:
-                loaded = _multiply_inputs(link, input_weights, input_scales, place, WIDE)
-            else:
-                loaded = load_sources(args, where, place, STAGE)
-            products = _multiply_outputs(args, link, weights, scales, where, step, WIDE)
-            states = load_all(*parked_states(args, link.parked, where, STAGE))
-            prepared = STAGE.sweep.prepare(loaded, _recall(biases, WIDE), (), STAGE)
-            states, operand, results = STAGE.sweep.advance(args, prepared, products, states, place, (), STAGE)
-            _publish(args, link, where, operand[0], step + 1, WIDE)
-            keeps_output = HOLDS or STAGE.saves or STAGE.cell.reads_output or step == span.steps - 1
-            _park(args, link, where, states, keeps_output, STAGE)
-            STAGE.sweep.write(args, direction, place, where.units, results, (), STAGE)
-
-    for turn in range(spread.tiles):
-        where = _locate(args, spread, turn, WIDE)
-        states = load_all(*parked_states(args, link.parked, where, STAGE))
-        leave(args, direction, where.sequence, where.units, states, STAGE)
+        for index in range(spread.tiles):
+            _step_tile(args, link, held, span, step, _locate(args, spread, index), WIDE)
+    if not is_second:
+        ptx.await_turn()
