@@ -9,7 +9,7 @@ import pytest
 from support.cases import CELLS, PRECISIONS
 from support.design import KERNEL_PRECISIONS
 from support.user_cells import kernel_cases
-from support.variants import DEVICES, FAMILIES, VARIANTS
+from support.variants import DEVICES, FAMILIES, HALVED, VARIANTS
 
 pytestmark = pytest.mark.compiles
 
@@ -24,9 +24,13 @@ def targets_and_cases():
     """Every variant for sm_90 and every portable family for the rest, with cells, precisions and options in turn."""
     pairs = [("sm_90", variant) for variant in VARIANTS]
     pairs += [(name, each) for each in FAMILIES for name in DEVICES if name != "sm_90" and each.runs_on(DEVICES[name])]
+    pairs += [(name, HALVED) for name in ("sm_80", "sm_100")]
     for turn, (target, variant) in enumerate(pairs):
         cell = "lstm" if variant.proj_size else CELLS[(turn + turn // 4) % 4]
-        options = PRECISIONS[KERNEL_PRECISIONS[turn % 4]] | OPTIONS[turn % 3]
+        precision = KERNEL_PRECISIONS[turn % 4]
+        if variant is HALVED or (variant.family, precision) == ("hopper wide", "exact"):
+            precision = "tf32"
+        options = PRECISIONS[precision] | OPTIONS[turn % 3]
         dropout = {"layers": 2, "dropout": 0.3} if variant is FAMILIES[0] else {}
         yield target, variant, variant.case(cell=cell, **options, **dropout)
 
@@ -55,7 +59,7 @@ def test_forward_and_backward_compile(compiler, target, variant, case):
     kernels = compiler.submit(compile_in_child, target, VARIANTS.index(variant), case).result()
     names = [name for name, _, _ in kernels]
     assert sum(name.endswith("_scan") for name in names) >= 2
-    assert any("pack" in name for name in names) == variant.needs_hopper
+    assert any("pack" in name for name in names) == (variant.needs_hopper and variant.family != "hopper wide")
     assert ("drop_elements" in names) == (case.dropout > 0)
     for name, binary_bytes, shared_bytes in kernels:
         assert binary_bytes > 0
@@ -68,3 +72,11 @@ def test_cells_and_options_compile(compiler, variant, case):
     kernels = compiler.submit(compile_in_child, "sm_90", VARIANTS.index(variant), case).result()
     assert sum(name.endswith("_scan") for name, _, _ in kernels) == 2
     assert max(shared_bytes for _, _, shared_bytes in kernels) <= DEVICES["sm_90"].shared_bytes
+
+
+def test_a_wide_scan_with_a_block_barrier_in_a_turn_is_refused():
+    from ostinato.kernels.wide.host import has_barrier_in_turn
+
+    lines = ["bar.sync 0;", "bar.sync %r1, 256;", "wgmma.mma_async", "wgmma.mma_async", "bar.arrive %r2, 256;", ""]
+    found = [has_barrier_in_turn(" ".join([*lines[:at], "barrier.sync 0;", *lines[at:]])) for at in range(6)]
+    assert found == [False, False, True, True, True, False]

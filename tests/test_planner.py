@@ -1,14 +1,13 @@
 """Properties of the plans, for made-up devices."""
 
-from itertools import groupby
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ostinato.plan import HopperPlan, PortablePlan, Problem, RowPlan, ranked_plans
+from ostinato.plan import HopperPlan, PortablePlan, Problem, RowPlan, WidePlan, ranked_plans, wide
 from ostinato.plan.geometry import TILE_ROWS
 from support.design import OPTIONS, kernel_cases
+from support.forcing import compiled_part
 from support.variants import DEVICES, FAMILIES
 
 H100 = DEVICES["sm_90"]
@@ -66,7 +65,14 @@ def check_row(plan, problem, device):
     assert (plan.warps - 1) * 32 < problem.batch * plan.lanes <= plan.warps * 32
 
 
-CHECKS = {PortablePlan: check_portable, HopperPlan: check_hopper, RowPlan: check_row}
+def check_wide(plan, problem, device):
+    assert not problem.backward
+    assert (plan.blocks - 1) * wide.CHUNK < problem.hidden_size <= plan.blocks * wide.CHUNK
+    assert 0 < problem.batch - (plan.teams - 1) * plan.tiles * wide.TILE_ROWS <= plan.tiles * wide.TILE_ROWS
+    assert plan.waiting_blocks(problem.directions) <= device.processors
+
+
+CHECKS = {WidePlan: check_wide, PortablePlan: check_portable, HopperPlan: check_hopper, RowPlan: check_row}
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
@@ -92,13 +98,20 @@ def test_batch_sizes_share_a_few_compiled_shapes(device, hidden_size, backward):
     for batch in range(1, 1301):
         problem = Problem(4, 2, hidden_size, hidden_size, 0, 1, "tf32", backward, batch, 100)
         plan = ranked_plans(problem, DEVICES[device])[0]
-        shapes.add(plan.team if isinstance(plan, HopperPlan) else (plan.algorithm, plan.tiles, plan.fuses_input))
+        shapes.add(plan.team if isinstance(plan, HopperPlan) else compiled_part(plan))
     assert len(shapes) <= 8
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 def test_the_character_model_gets_the_tuned_path(backward):
     assert ranked_plans(Problem(4, 2, 256, 256, 0, 1, "tf32", backward, 64, 256), H100)[0].family == "hopper cluster"
+
+
+@pytest.mark.parametrize(("batch", "is_wide"), [(256, False), (4000, True)])
+def test_only_a_wide_batch_gets_the_wide_scan_and_halved_gradients(batch, is_wide):
+    forward, backward = (Problem(4, 2, 400, 400, 0, 1, "tf32", own, batch, 128) for own in (False, True))
+    assert (ranked_plans(forward, H100)[0].family == "hopper wide") == is_wide
+    assert (getattr(ranked_plans(backward, H100)[0], "method", None) == "halved") == is_wide
 
 
 def test_only_inference_gives_up_speed_to_avoid_storing_large_input_products():
@@ -121,8 +134,8 @@ def test_every_case_of_the_gpu_suite_has_a_plan_on_an_h100():
 
 
 def test_the_gpu_suite_trains_every_family_with_every_option():
-    for family, pairs in groupby(kernel_cases("cuda"), lambda pair: pair[0].family):
-        cases = [case for _, case in pairs if case.trains]
+    for family in (variant.family for variant in FAMILIES):
+        cases = [case for variant, case in kernel_cases("cuda") if variant.family == family and case.trains]
         for name, values in OPTIONS.items():
             seen = {(case.layers, case.dropout) if name == "depth" else getattr(case, name) for case in cases}
             assert seen == set(values), (family, name)

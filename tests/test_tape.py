@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from ostinato.tape import RUNS_BEFORE_RECORDING, Fresh, Tapes, call_with_addresses
+from ostinato.tape import RUNS_BEFORE_RECORDING, Fresh, Tapes, bind_addresses
 
 
 class Pair(NamedTuple):
@@ -21,7 +21,7 @@ class Pair(NamedTuple):
 def mixed(pair, factor):
     """Allocations, views, operations in and out of place, and a C call on addresses."""
     copied = pair.first.new_zeros(2, 4)
-    call_with_addresses(ctypes.memmove, (copied[1], pair.first[2:], 16))
+    bind_addresses(ctypes.memmove, (copied[1], pair.first[2:], 16))()
     copied[0, 1:] = pair.first[:3]
     if pair.second is not None:
         copied += pair.second[1:5]
@@ -91,7 +91,7 @@ def test_a_replay_asks_again_for_fresh_arguments_and_frees_what_is_done():
     seen, counter = [], iter(range(100))
 
     def function(x):
-        call_with_addresses(lambda count, address: seen.append((count, live())), (Fresh(next, counter), (x + 1).exp()))
+        bind_addresses(lambda count, address: seen.append((count, live())), (Fresh(next, counter), (x + 1).exp()))()
 
     def live():
         return sum(reference() is not None for reference in made)

@@ -5,7 +5,8 @@ call would change other threads' results. So on NVIDIA GPUs this calls the cuBLA
 """
 
 import ctypes
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ostinato.internals import allows_tf32, current_blas_handle
 from ostinato.layer import Precision, rounded_up
-from ostinato.tape import Fresh, call_with_addresses
+from ostinato.tape import Fresh, bind_addresses
 
 # From cuBLAS's library_types.h and cublas_api.h.
 DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
@@ -83,7 +84,7 @@ def matmul(
     Factors in float16 may have a float32 result.
     """
     multiplies = out.numel() * left.shape[-2 if transpose_left else -1]
-    if precision == "tf32" and not (transpose_left or transpose_right) and _repays_transposing(right, multiplies):
+    if not (transpose_left or transpose_right) and _repays_transposing(right, precision, multiplies):
         right, transpose_right = right.T.contiguous(), True
     if precision == "tf32" and transpose_left and out.dim() == 2 and _repays_turning(out, multiplies):
         turned = out.new_empty(out.shape[::-1])
@@ -93,20 +94,30 @@ def matmul(
     transposes, gain = (transpose_left, transpose_right), multiplies * GAIN_PER_MULTIPLY[precision]
     pads = _worthwhile_pads((out, left, right), transposes, gain) if gain > COST_PER_COPY and out.dim() == 2 else None
     if pads is None:
-        _multiply(out, left, right, precision, transposes, accumulate)
+        _bind(out, left, right, precision, transposes, accumulate)()
         return
     left, right = (torch.constant_pad_nd(m, pad) if pad else m for m, pad in zip((left, right), pads[1:], strict=True))
     if pads[0] is None:
-        _multiply(out, left, right, precision, transposes, accumulate)
+        _bind(out, left, right, precision, transposes, accumulate)()
         return
     rows, width = out.shape
     result = out.new_empty(rows + pads[0][3], width + pads[0][1])
-    _multiply(result, left, right, precision, transposes, False)
+    _bind(result, left, right, precision, transposes, False)()
     (out.add_ if accumulate else out.copy_)(result[:rows, :width])
 
 
-def _repays_transposing(matrix: Tensor, multiplies: int) -> bool:
-    return multiplies * GAIN_PER_TRANSPOSED_MULTIPLY > COST_PER_COPY + 4 * matrix.nbytes * COST_PER_COPIED_BYTE
+def bind_matmuls(
+    out: Tensor, lefts: Sequence[Tensor], right: Tensor, precision: Precision, transpose_right: bool
+) -> list[Callable[[], object]]:
+    """`matmul` for each of some left factors, to be repeated at the least cost to the host. All must be aligned."""
+    if not transpose_right and _repays_transposing(right, precision, out.numel() * len(right)):
+        right, transpose_right = right.T.contiguous(), True
+    return [_bind(out, left, right, precision, (False, transpose_right), False) for left in lefts]
+
+
+def _repays_transposing(matrix: Tensor, precision: Precision, multiplies: int) -> bool:
+    cost = COST_PER_COPY + 4 * matrix.nbytes * COST_PER_COPIED_BYTE
+    return precision == "tf32" and multiplies * GAIN_PER_TRANSPOSED_MULTIPLY > cost
 
 
 def _repays_turning(out: Tensor, multiplies: int) -> bool:
@@ -133,20 +144,23 @@ def _worthwhile_pads(
     return pads if 0 < cost < gain else None
 
 
-def _multiply(
+def _multiply_in_pytorch(out: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> None:
+    if out.is_meta:  # the conversions below would count as memory
+        return
+    left, right = left.to(out.dtype), right.to(out.dtype)
+    if out.dim() == 2:
+        torch.addmm(out, left, right, beta=int(accumulate), out=out)
+    else:
+        out.baddbmm_(left, right.expand(len(out), -1, -1), beta=int(accumulate))
+
+
+def _bind(
     out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
-) -> None:
+) -> Callable[[], object]:
     transpose_left, transpose_right = transposes
-    if out.is_meta:
-        return
     if not (out.is_cuda and out.dtype in DATA_TYPES and torch.version.cuda):
-        left, right = left.to(out.dtype), right.to(out.dtype)
         left, right = left.mT if transpose_left else left, right.T if transpose_right else right
-        if out.dim() == 2:
-            torch.addmm(out, left, right, beta=int(accumulate), out=out)
-        else:
-            out.baddbmm_(left, right.expand(len(out), -1, -1), beta=int(accumulate))
-        return
+        return partial(_multiply_in_pytorch, out, left, right, accumulate)
     (*batch, rows, width), depth = out.shape, left.shape[-2 if transpose_left else -1]
 
     def described(matrix: Tensor) -> tuple[Any, ...]:
@@ -159,4 +173,4 @@ def _multiply(
         *(transpose_right, transpose_left, width, rows, depth, ONE, *described(right), *described(left)),
         *(ONE if accumulate else ZERO, *described(out), *batch, COMPUTE_TYPES[precision], DEFAULT_ALGORITHM),
     )
-    call_with_addresses(_gemm(bool(batch)), arguments)
+    return bind_addresses(_gemm(bool(batch)), arguments)

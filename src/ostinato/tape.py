@@ -183,11 +183,16 @@ def _resolved(value: Any) -> Any:
     return value() if type(value) is Fresh else value.data_ptr() if isinstance(value, Tensor) else value
 
 
-def call_with_addresses(function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-    """Call a C function in a way that a tape sees."""
-    function(*[value if type(value) is int else _resolved(value) for value in arguments])
-    if recorder := current_recorder():
-        recorder.note(function, arguments)
+def bind_addresses(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[[], None]:
+    """A call of a C function that a tape sees. It may be repeated while the stream stays the same."""
+    values, recorder = [value if type(value) is int else _resolved(value) for value in arguments], current_recorder()
+
+    def call() -> None:  # it keeps the tensors alive
+        function(*values)
+        if recorder:
+            recorder.note(function, arguments)
+
+    return call
 
 
 def call_with_tensors(function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:

@@ -38,6 +38,8 @@ class Fault(NamedTuple):
 PITFALLS = "tests/test_pitfalls.py::test_{}[persistent]"
 EXCHANGE = "tests/test_algorithms.py::test_each_exchange_between_persistent_blocks"
 FAMILY = "tests/gpu/test_gpu_behaviour.py::TestEveryFamily::test_results_repeat_bitwise[{}]"
+HALVING = "tests/test_halving.py::test_against_the_oracle"
+PACKING = "tests/gpu/test_gpu_packing.py::test_{}[hopper_grid_no_clusters]"
 OVERLAP = "tests/test_wavefront.py"
 CLUSTER_WAIT = "await_mail(operand, block.tile_rows * (GEOMETRY.gathered_bytes // 8), ptx.thread_index() == 0)"
 PRODUCT = "multiply(weights, operand.address, inbox.address, inbox.barrier, block.tile_rows, PART.format, PRODUCT)"
@@ -60,8 +62,8 @@ FAULTS = [
     Fault(
         "a dropped bias gradient",
         "kernels/sweeps/backward.py",
-        "tl.load(of_input, mask & continues, 0) + sums[gate]",
-        "tl.load(of_input, mask & continues, 0)",
+        "mask & continues, 0) + sums[STAGE.summed_slots[index]]",
+        "mask & continues, 0)",
         PITFALLS.format("padding_is_never_read_and_results_repeat"),
     ),
     Fault(
@@ -135,6 +137,20 @@ FAULTS = [
         EXCHANGE,
     ),
     Fault(
+        "a GRU's recurrent gradient takes the input's halved factor",
+        "engine/halved.py",
+        "else factors.count - 1",
+        "else 0",
+        HALVING,
+    ),
+    Fault(
+        "a halved product takes the scales of the wrong step",
+        "kernels/portable/stepwise.py",
+        "link.scales, step % 2,",
+        "link.scales, 0,",
+        HALVING,
+    ),
+    Fault(
         "skipped padding is not cleared",
         "kernels/sweeps/ragged.py",
         "range(span.steps, args.steps)",
@@ -158,6 +174,30 @@ FAULTS = [
         "vectors = poll(",
         "vectors = [ptx.load_relaxed(posted + start) for start in starts]; poll(",
         FAMILY.format("hopper_grid_in_clusters"),
+        "Hopper GPU",
+    ),
+    Fault(
+        "a tag stays in its value",
+        "kernels/hopper/exchange.py",
+        "[word & ~PRODUCT.tag_bit for word in vectors[index]]",
+        "vectors[index]",
+        PACKING.format("a_tag_in_the_last_bit_spares_subnormal_gradients"),
+        "Hopper GPU",
+    ),
+    Fault(
+        "the largest float16 is rounded up to make room for a tag",
+        "kernels/hopper/operand.py",
+        "gl.abs(value) < (",
+        "gl.abs(value) <= (",
+        PACKING.format("the_largest_float16_stays_finite_beside_a_tag"),
+        "Hopper GPU",
+    ),
+    Fault(
+        "a wide scan waits for the step before",
+        "kernels/wide/scan.py",
+        "(step + 1) * WIDE.blocks",
+        "step * WIDE.blocks",
+        FAMILY.format("hopper_wide"),
         "Hopper GPU",
     ),
     Fault(

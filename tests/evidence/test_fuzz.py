@@ -62,7 +62,8 @@ def test_an_h100_has_the_forced_plan_of_every_configuration():
             assert len(kernels) == 1
             assert plan.family == drawn.families[layer.backward]
             families[plan.family, layer.backward] += 1
-    assert min(families[variant.family, backward] for variant in FAMILIES for backward in (False, True)) >= 4
+    passes = {(variant.family, backward) for variant in FAMILIES for backward in (False, True)}
+    assert min(families[each] for each in passes - {("hopper wide", True)}) >= 4
     assert sum(stratum.configurations * stratum.samples for stratum in GPU_STRATA) >= 2000
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from support import cases
 from support.cases import NATIVE, Trial, build_module
 from support.standard import BY_NAME, DEVICE, facts_of, on_cpu, standard_case
-from support.variants import FAMILIES
+from support.variants import FAMILIES, HALVED
 
 pytestmark = pytest.mark.gpu
 
@@ -56,7 +56,7 @@ def styles(*names):
     return [pytest.param(name, marks=pytest.mark.wave(waves.get(name, "medium"))) for name in names]
 
 
-@pytest.mark.parametrize("variant", FAMILIES, ids=str)
+@pytest.mark.parametrize("variant", [*FAMILIES, HALVED], ids=str)
 @pytest.mark.parametrize("style", styles("tf32", "exact", "relu", "exact relu"))
 def test_one_thing_scaled_at_a_time(variant, style, failures):
     """The values are exact in TF32 and the scales are powers of two, so that no huge sum changes sign by luck.

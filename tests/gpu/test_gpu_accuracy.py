@@ -23,7 +23,7 @@ ODD = {"input_size": 21, "hidden_size": 75, "batch": 19, "steps": 9, "device": "
 def test_kernels(variant, case):
     trial = Trial(case)
     trial.check(variant.choice)
-    assert trial.explain(variant.choice).summary == variant.family
+    assert trial.explain(variant.choice).summary == variant.summary(case)
 
 
 def library_cases(**narrowed):

@@ -48,10 +48,25 @@ def test_the_idle_lanes_of_48_unit_blocks_carry_no_nan_into_the_next_row():
     assert_identical(*({name: side[name][:, others] for name in ("y", "dx")} for side in (trial.run(choice), clean)))
 
 
-@pytest.mark.parametrize("variant", [BY_NAME["hopper_grid_in_clusters"], BY_NAME["hopper_grid_no_clusters"]], ids=str)
+tagged = pytest.mark.parametrize(
+    "variant", [BY_NAME["hopper_grid_in_clusters"], BY_NAME["hopper_grid_no_clusters"]], ids=str
+)
+
+
+@tagged
 def test_a_tag_in_the_last_bit_spares_subnormal_gradients(variant):
     trial = Trial(standard_case(variant, "ragged"))
     for gradient in (trial.dy, *trial.final_gradients):
         gradient.mul_(2**-13)
     trial.bind()
     trial.check(variant.choice)
+
+
+@tagged
+def test_the_largest_float16_stays_finite_beside_a_tag(variant):
+    """With recurrent weights of zero, an infinity would turn into NaN."""
+    trial = Trial(standard_case(variant, "ragged"))
+    trial.module.weight_hh_l0.data.zero_()
+    trial.initial[0][0] = torch.finfo(torch.float16).max
+    trial.bind()
+    trial.verify({"y": trial.run(variant.choice)["y"]}, variant.choice)

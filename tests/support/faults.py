@@ -33,6 +33,7 @@ WAITS = {
     "triton_persistent": ("ostinato.kernels.portable.exchange.MAX_POLLS", without_a_block),
     "triton_persistent_counted": ("ostinato.kernels.portable.exchange.MAX_POLLS", without_a_block),
     "hopper_grid_no_clusters": ("ostinato.kernels.hopper.exchange.MAX_POLLS", without_a_block),
+    "hopper_wide": ("ostinato.kernels.ptx.MAX_POLLS", without_a_block),
     "hopper_cluster_32_units": ("ostinato.kernels.ptx.MAX_BARRIER_TRIES", with_a_row_that_no_block_sends),
 }
 LOWERED_BOUND = 1 << 15

@@ -26,6 +26,7 @@ ARRANGEMENTS = ("contiguous", "spaced", "transposed")
 SPREADS = ("random", "sorted", "short", "full", "one long", "empty")
 WRITTEN_CELLS = ("peephole_lstm", "coupled_lstm", "GRU", "layer_norm_lstm", "slstm", "LSTM")
 BATCHES = ((1, 40), (1, 40), (1, 300), (1, 2300), (33, 300), (130, 700), (1030, 2300))
+WIDE_BATCHES = ((1, 300), (130, 700), (1030, 4300))
 
 
 class Stratum(NamedTuple):
@@ -72,6 +73,9 @@ GPU_STRATA = [
     Stratum("warp", (4, 32), 1, **OVERLAPPED),
     Stratum("hopper grid", (17, 500), 4, kind="projected"),
     Stratum("hopper grid", (129, 768), 7),
+    Stratum("hopper wide", (17, 700), 7, batches=WIDE_BATCHES, steps=(4, 40), oracle_seconds=0.4),
+    Stratum("hopper wide", (33, 200), 1, **OVERLAPPED),
+    Stratum("hopper wide", (33, 100), 1, **WRITTEN),
     Stratum("auto", (2, 300), 2, batches=((1, 40),)),
     Stratum("hopper cluster", (257, 768), 4),
     Stratum("hopper cluster", (17, 256), 11),
@@ -269,6 +273,8 @@ def configuration(seed, index, stratum, device):
         precision, family = precisions[(index + index // 4 + attempt // 25) % len(precisions)], stratum.family
         mixes = device != "cpu" and family != "auto" and stratum.kind == "plain" and draw.random() < 0.1
         families = (draw.choice(("triton persistent", "triton stepwise")) if mixes else family, family)
+        if family == "hopper wide":  # it has no backward pass
+            families = (family, "triton stepwise")
         batches, steps = draw.choice(stratum.batches), stratum.steps
         if "triton stepwise" in families:  # a few steps have plans of their own
             few, many = (steps[0], min(steps[1], MAX_DIRECT_STEPS)), (MAX_DIRECT_STEPS + 1, steps[1])

@@ -261,6 +261,8 @@ def kernel_cases(device):
         ("hopper_cluster_several_tiles", "layer_norm_lstm", {"dtype": torch.float16, "heads": 4}),
         ("hopper_grid_in_clusters", "minimal_gated", every_option | {"tf32": True}),
         ("hopper_grid_projection", "LSTM", {"layout": "both", "reverse": True, "all_states": True}),
+        ("hopper_wide_unfused", "peephole_lstm", every_option | {"tf32": True}),
+        ("hopper_wide", "minimal_gated", {"tf32": True, "layout": "packed", "all_states": True}),
     ]
     for name, cell, options in cases:
         variant = variants[name]

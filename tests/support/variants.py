@@ -8,7 +8,7 @@ from facts import H200
 from ostinato.choice import Choice
 from ostinato.plan import Device
 from ostinato.plan.portable import LIBRARY_METHODS
-from ostinato.plan.stepwise import stepwise_plans
+from ostinato.plan.stepwise import MAX_DIRECT_STEPS, stepwise_plans
 from support.cases import Case
 
 DEVICES = {
@@ -45,11 +45,21 @@ class Variant:
         return self.family.startswith("triton") or device.backend == "cuda"
 
     def accepts(self, problem, plan):
+        if self.family == "hopper wide" and (problem.backward or problem.precision == "exact"):
+            return halved_where_possible(problem, plan)  # as beside a wide scan that nobody forces
         return plan.family == self.family and self.condition(problem, plan)
 
     @cached_property
     def choice(self):
-        return Choice("stepwise" if self.family.endswith("stepwise") else "persistent", False, self.accepts)
+        algorithm = {"triton stepwise": "stepwise", "hopper wide": "auto"}.get(self.family, "persistent")
+        return Choice(algorithm, False, self.accepts)
+
+    def summary(self, case):
+        """What `explain` should name."""
+        if self.family != "hopper wide":
+            return self.family
+        is_exact = case.dtype.itemsize == 4 and not case.tf32
+        return ", ".join([self.family] * (not is_exact) + ["triton stepwise"] * (is_exact or case.trains))
 
     def case(self, **options):
         sizes = {name: getattr(self, name) for name in ("hidden_size", "batch", "proj_size", "input_size", "steps")}
@@ -72,6 +82,11 @@ def rows(count):
 
 def library(problem, plan):
     return plan.method == "library"
+
+
+def halved_where_possible(problem, plan):
+    is_possible = problem.precision == "tf32" and problem.steps > MAX_DIRECT_STEPS
+    return getattr(plan, "method", None) == ("halved" if is_possible else "library")
 
 
 def units(count):
@@ -106,6 +121,8 @@ def clustered(wanted):
     return lambda problem, plan: (plan.team.cluster > 1) == wanted
 
 
+HALVED = Variant("triton stepwise", "halved", halved_where_possible, 75, batch=37)
+
 # The first of each family stands for it in the tests of behaviour.
 VARIANTS = [
     Variant("triton persistent", "", several_blocks, 75, batch=37),
@@ -133,5 +150,9 @@ VARIANTS = [
     Variant("hopper grid", "in clusters", clustered(True), 333, batch=43),
     Variant("hopper grid", "no clusters", clustered(False), 139, batch=403),
     Variant("hopper grid", "projection", anything, 201, batch=43, proj_size=75),
+    Variant("hopper wide", "", fused, 75, batch=203),
+    Variant("hopper wide", "unfused", unfused, 160, batch=43),
+    Variant("hopper wide", "several tiles", several_tiles, 267, batch=1801, input_size=448, steps=5),
+    HALVED,
 ]
-FAMILIES = list({variant.family: variant for variant in reversed(VARIANTS)}.values())[::-1]
+FAMILIES = [next(own for own in VARIANTS if own.family == name) for name in dict.fromkeys(v.family for v in VARIANTS)]

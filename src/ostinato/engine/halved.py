@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ostinato.engine.call import LayerGradients
-from ostinato.layer import Layer
+from ostinato.layer import Layer, rounded_up
 from ostinato.matmul import columns
 from ostinato.network import Weights
 from ostinato.plan import Device
@@ -14,7 +14,7 @@ from ostinato.product_group import Halved
 
 
 def new_scales(layer: Layer, slots: Tensor) -> Tensor:
-    return slots.new_empty(layer.directions, layer.gate_factors.count, len(slots))
+    return slots.new_empty(layer.directions, layer.gate_factors.count, rounded_up(len(slots)))
 
 
 def gate_factor(layer: Layer, given: LayerGradients, kind: str, direction: int) -> Halved:
@@ -23,7 +23,7 @@ def gate_factor(layer: Layer, given: LayerGradients, kind: str, direction: int) 
     factors, halves = layer.gate_factors, given.slots.view(torch.float16)
     index, pitch = 0 if kind.endswith("_ih") else factors.count - 1, halves.shape[2]
     values = columns(halves, direction * pitch + index * factors.pitch, factors.pitch, layer.directions * pitch)
-    return Halved(values, given.scales[direction, index])
+    return Halved(values, given.scales[direction, index, : len(values)])
 
 
 def halved_after_scan(layer: Layer, given: LayerGradients, device: Device) -> LayerGradients:

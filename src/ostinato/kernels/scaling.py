@@ -63,12 +63,12 @@ def store_halved_factors(
     slots: Values,
     FACTORS: tl.constexpr,
 ) -> None:
-    """Store `GateFactors`, whose scales are [directions, factors, height], even over the slots that they came from."""
+    """Store `GateFactors`, even over the slots that they came from. Each one's scales start on a vector."""
     tl.debug_barrier()
     rows = rows.to(tl.pointer_type(tl.float16))
     for factor in tl.static_range(FACTORS.count):
         sections = ()
         for gate in tl.static_range(FACTORS.gates):
             sections += (slots[FACTORS.slots[factor][gate]],)
-        own_scales = scales + (direction * FACTORS.count + factor) * height.to(tl.int64)
+        own_scales = scales + (direction * FACTORS.count + factor) * VECTOR * tl.cdiv(height, VECTOR).to(tl.int64)
         store_halved(rows + factor * FACTORS.pitch, own_scales, exists, units, sections, FACTORS.width)

@@ -37,6 +37,6 @@ def ranked_plans(problem: Problem, device: Device) -> list[Plan]:
         plans += [*hopper_plans(problem, device), *wide_plans(problem, device)]
     if problem.steps > 1 and any(plan.algorithm == "persistent" for plan in plans):
         has_tuned = len(plans) > len(portable)
-        lesser = ("triton stepwise", "triton persistent") if has_tuned else ("triton stepwise",)
+        lesser = ("triton stepwise", "triton persistent", "hopper wide") if has_tuned else ("triton stepwise",)
         plans = [_handicapped(plan) if plan.family in lesser else plan for plan in plans]
     return sorted(plans, key=lambda plan: plan.microseconds)

@@ -1,30 +1,42 @@
-"""What a float32 layer gains by making its backward products in scaled float16."""
+"""What a float32 layer gains by making its backward products in scaled float16. The constants fit an H200."""
 
-from ostinato.plan.overheads import BYTES_PER_MICROSECOND, LAUNCH_MICROSECONDS
-from ostinato.plan.problem import Device, Problem
+from ostinato.plan.problem import Device, Problem, next_power_of_two
 
 MAX_HALVED_ROW = 16384  # gate gradients, padded to powers of two: a block holds them in registers
-# For each processor. cuBLAS has no wgmma kernel for a TF32 weight gradient.
-WEIGHT_SAVING, INPUT_SAVING = 7.5e-7, 3.5e-7  # microseconds a multiply
-LAUNCHES = 12  # more than in TF32, for each direction
-LEAST_GAIN_MICROSECONDS = 100.0  # for what those cost the host
+WEIGHT_SAVING, INPUT_SAVING = 8e-7, 5e-7  # microseconds a multiply, on one processor
+PASS_BYTES_PER_MICROSECOND = 3.8e6
+LAUNCHES_MICROSECONDS = 10.0  # for each direction
+LEAST_GAIN_MICROSECONDS = 100.0  # for what a dozen more launches cost the host
 
 
 def can_halve(problem: Problem, device: Device) -> bool:
-    return problem.precision == "tf32" and device.backend != "hip" and problem.padded_gate_size <= MAX_HALVED_ROW
+    row = next_power_of_two(problem.gates) * next_power_of_two(problem.hidden_size)
+    return problem.precision == "tf32" and device.backend != "hip" and row <= MAX_HALVED_ROW
 
 
-def halving_gain(problem: Problem, device: Device, rows: int, input_size: int) -> float:
+def _gain(problem: Problem, device: Device, rows: int) -> float:
     """In microseconds, given gate gradients that are halved already."""
-    gates, operands = problem.gates * problem.hidden_size, input_size + (problem.proj_size or problem.hidden_size)
-    saved = rows * gates * (operands * WEIGHT_SAVING + input_size * INPUT_SAVING) / device.processors
+    gates, inputs = problem.gates * problem.hidden_size, problem.input_size
+    outputs = problem.proj_size or problem.hidden_size
+    operands, products = inputs + outputs, (inputs * INPUT_SAVING, inputs * WEIGHT_SAVING, outputs * WEIGHT_SAVING)
+    # Even a narrow product reads two bytes less of each gate gradient.
+    saved = rows * gates * sum(max(own / device.processors, 2 / PASS_BYTES_PER_MICROSECOND) for own in products)
     # Halving reads a factor twice and writes it once, and a result is read and written again to be unscaled.
-    moved = 10 * (rows * operands + gates * input_size) + 8 * (rows * input_size + gates * operands)
-    return problem.directions * (saved - moved / BYTES_PER_MICROSECOND - LAUNCHES * LAUNCH_MICROSECONDS)
+    moved = 10 * (rows * operands + gates * inputs) + 8 * (rows * inputs + gates * operands)
+    return problem.directions * (saved - moved / PASS_BYTES_PER_MICROSECOND - LAUNCHES_MICROSECONDS)
+
+
+def _pass_microseconds(problem: Problem, rows: int) -> float:
+    return 6 * problem.directions * rows * problem.gates * problem.hidden_size / PASS_BYTES_PER_MICROSECOND
 
 
 def repays_halving(problem: Problem, device: Device, rows: int) -> bool:
-    """Whether a pass that halves the gate gradients is worth its time."""
-    cost = 6 * problem.directions * rows * problem.gates * problem.hidden_size / BYTES_PER_MICROSECOND
-    gain = halving_gain(problem, device, rows, problem.input_size) - cost
-    return can_halve(problem, device) and problem.input_size > 0 and gain > LEAST_GAIN_MICROSECONDS
+    """Whether to halve the gate gradients after a scan that has not. A few percent do not repay two compilations."""
+    is_worthwhile = _gain(problem, device, rows) > 2 * _pass_microseconds(problem, rows) + LEAST_GAIN_MICROSECONDS
+    return can_halve(problem, device) and problem.input_size > 0 and is_worthwhile
+
+
+def gain_of_halving_scan(problem: Problem, device: Device) -> float:
+    """Over another backward scan. It assumes a square input matrix, so that a stack's layers share their plan."""
+    rows = problem.steps * problem.batch
+    return min(_gain(problem._replace(input_size=problem.hidden_size), device, rows), _pass_microseconds(problem, rows))

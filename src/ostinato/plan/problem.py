@@ -69,10 +69,6 @@ class Problem(NamedTuple):
         return 2 if self.precision == "half" else 4
 
     @property
-    def padded_gate_size(self) -> int:
-        return next_power_of_two(self.gates) * next_power_of_two(self.hidden_size)
-
-    @property
     def stages(self) -> tuple[StageShape, ...]:
         """In the order that a step runs them. Each multiplies what the one before it published."""
         gates, states, hidden, projected = self.gates, self.states, self.hidden_size, self.proj_size

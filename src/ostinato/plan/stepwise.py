@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from ostinato.layer import SECTION_ALIGNMENT
-from ostinato.plan.halving import can_halve
+from ostinato.plan.halving import can_halve, gain_of_halving_scan
 from ostinato.plan.overheads import (
     BYTES_PER_MICROSECOND,
     LAUNCH_MICROSECONDS,
     input_product_microseconds,
     library_microseconds,
 )
-from ostinato.plan.portable import Method, PortablePlan, Tile, passes, tile_of
+from ostinato.plan.portable import PortablePlan, Tile, passes, tile_of
 from ostinato.plan.problem import Device, Problem, ceil_div, next_power_of_two
 
 MAX_DIRECT_STEPS = 3  # too few to repay a copy of the weights
@@ -27,6 +27,8 @@ STREAMED_SHAPES = (
     (128, 128, 8, 1, 128),
 )
 MAX_ELEMENTS = 16  # of the cell's tensors in a thread; more spill
+LIBRARY_TILE = 16, 64  # rows and units of a block that only runs the cell
+WHOLE_ROWS_ELEMENTS = 512  # or, where it needs all the units, this many or one row
 
 
 def _cell_microseconds(problem: Problem, tile: Tile) -> float:
@@ -65,29 +67,42 @@ def stepwise_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:
 
 
 def library_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:
-    yield _library_plan(problem, device, halves=False)
-    if can_halve(problem, device) and not problem.proj_size:
-        yield _library_plan(problem, device, halves=True)
+    yield _library_plan(problem, device)
+    if can_halve(problem, device) and not problem.proj_size and problem.steps > MAX_DIRECT_STEPS:
+        yield _halved_plan(problem, device)
 
 
-def _library_plan(problem: Problem, device: Device, halves: bool) -> PortablePlan:
-    rows, tiles, total = 16, [], input_product_microseconds(problem, device) + 2 * LAUNCH_MICROSECONDS
+def _whole_rows(width: int) -> Tile:
+    units = next_power_of_two(width)
+    return Tile(max(1, min(LIBRARY_TILE[0], WHOLE_ROWS_ELEMENTS // units)), units, 1, SECTION_ALIGNMENT)
+
+
+def _library_plan(problem: Problem, device: Device) -> PortablePlan:
+    tiles, total = [], input_product_microseconds(problem, device) + 2 * LAUNCH_MICROSECONDS
     products = problem.steps - problem.backward  # backward's first step has none
-    multiplied, warps = problem._replace(precision="half") if halves else problem, 4
     for shape in problem.stages:
-        units = min(64, next_power_of_two(shape.width))
-        if problem.reduced_words or halves:  # a block needs all the units
-            units = next_power_of_two(shape.width)
-            rows = max(1, min(rows, 512 // units))
-            warps = min(16, max(2, units // 256)) if halves else 4
-        tiles.append(Tile(rows, units, ceil_div(shape.width, units), SECTION_ALIGNMENT))
+        rows, units = LIBRARY_TILE[0], min(LIBRARY_TILE[1], next_power_of_two(shape.width))
+        tile = Tile(rows, units, ceil_div(shape.width, units), SECTION_ALIGNMENT)
+        tiles.append(_whole_rows(shape.width) if problem.reduced_words else tile)
         results = shape.product_gates * shape.width
-        product = library_microseconds(multiplied, device, problem.batch, results, shape.depth)
+        product = library_microseconds(problem, device, problem.batch, results, shape.depth)
         values = (3 * problem.gates + 3 if problem.backward else 2 * problem.gates + 2) * problem.element_bytes
         cell = problem.directions * problem.batch * shape.width * (values + 8 * shape.states) / BYTES_PER_MICROSECOND
         total += products * (product + max(product, 2 * HOST_MICROSECONDS * problem.directions)) / 2
         total += problem.steps * (LAUNCH_MICROSECONDS + cell)
-        if halves or results % SECTION_ALIGNMENT or shape.depth % SECTION_ALIGNMENT:
-            total += 3 * library_microseconds(problem, device, 1, results, shape.depth)  # a copy of the weights
-    method: Method = "halved" if halves else "library"
-    return PortablePlan(method, tuple(tiles), warps, 1, False, ceil_div(problem.batch, rows), total)
+        if results % SECTION_ALIGNMENT or shape.depth % SECTION_ALIGNMENT:
+            total += 3 * library_microseconds(problem, device, 1, results, shape.depth)  # a padded copy
+    return PortablePlan("library", tuple(tiles), 4, 1, False, ceil_div(problem.batch, tiles[0].rows), total)
+
+
+def _halved_plan(problem: Problem, device: Device) -> PortablePlan:
+    (shape,), tile = problem.stages, _whole_rows(problem.hidden_size)
+    sizes = shape.product_gates * shape.width, shape.depth
+    step = LAUNCH_MICROSECONDS + library_microseconds(problem._replace(precision="half"), device, problem.batch, *sizes)
+    unit_bytes = 6 * (problem.gates + 1) + 4 * problem.extra_values
+    step += problem.directions * problem.batch * shape.width * unit_bytes / BYTES_PER_MICROSECOND
+    total = problem.steps * (step + max(step, HOST_MICROSECONDS * (1 + 2 * problem.directions))) / 2
+    total += 3 * library_microseconds(problem, device, 1, *sizes)  # halving the weights
+    total += -gain_of_halving_scan(problem, device) if problem.backward else input_product_microseconds(problem, device)
+    warps = min(16, max(2, tile.units // 256))  # eight elements a thread
+    return PortablePlan("halved", (tile,), warps, 1, False, ceil_div(problem.batch, tile.rows), total)

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ostinato.plan.overheads import LAUNCH_MICROSECONDS, input_product_microseconds, with_host
+from ostinato.plan.halving import PASS_BYTES_PER_MICROSECOND
+from ostinato.plan.overheads import input_product_microseconds, with_host
 from ostinato.plan.problem import Device, Problem, ceil_div, next_power_of_two
 
 TILE_ROWS = 128
 CHUNK = 32  # a block's units, and so one piece of the operand
 MAX_GATES, MAX_BLOCKS = 4, 32  # a thread holds two products' sums, and a row's scales make one chunk
 TABLE_BYTES = 4096  # of shared memory, for the biases and the weights' scales
+LOADING_MICROSECONDS = 25.0  # halving the weights, and bringing them to shared memory
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,6 @@ class WidePlan:
     blocks: int  # in a team
     teams: int  # for each direction
     tiles: int  # of the batch, which a team takes in turn at every step
-    tile_rows: int
     fuses_input: bool
     microseconds: float  # a prediction, for ranking
 
@@ -30,7 +31,7 @@ class WidePlan:
 
     def __str__(self) -> str:
         fused = ", input product fused" if self.fuses_input else ""
-        return f"{self.family}: {self.teams} x {self.blocks} blocks, {self.tiles} x {self.tile_rows} rows each{fused}"
+        return f"{self.family}: {self.teams} x {self.blocks} blocks, {self.tiles} x {TILE_ROWS} rows each{fused}"
 
 
 def wide_plans(problem: Problem, device: Device) -> Iterator[WidePlan]:
@@ -40,13 +41,16 @@ def wide_plans(problem: Problem, device: Device) -> Iterator[WidePlan]:
     if not is_plain or gates > MAX_GATES or blocks > MAX_BLOCKS or not capacity:
         return
     tiles = ceil_div(problem.batch, capacity * TILE_ROWS)
-    tile_rows = 16 * ceil_div(problem.batch, 16 * capacity * tiles)
-    teams = ceil_div(problem.batch, tiles * tile_rows)
+    teams = ceil_div(problem.batch, tiles * TILE_ROWS)
     for fuses_input in (False, True) if problem.input_size else (False,):
         chunks = blocks + fuses_input * ceil_div(problem.input_size, CHUNK)
         if chunks * gates * CHUNK * CHUNK * 2 + TABLE_BYTES > device.shared_bytes:
             continue
-        step = tiles * (2.5 + 0.15 * chunks)
-        inputs = 0.0 if fuses_input else input_product_microseconds(problem, device)
-        total = 4 * LAUNCH_MICROSECONDS + 15 + problem.steps * step + inputs
-        yield WidePlan(blocks, teams, tiles, tile_rows, fuses_input, with_host(problem, total, 5, fuses_input))
+        moved_values = problem.gates * ((not fuses_input) + problem.saves) + problem.extra_values
+        step = tiles * (3.6 + 0.11 * chunks + 0.45 * moved_values)  # fitted to 26 timings on an H200
+        inputs = input_product_microseconds(problem, device)
+        if fuses_input:  # a float32 x is halved first
+            size = problem.steps * problem.batch * problem.input_size * (problem.precision == "tf32")
+            inputs = 6 * size / PASS_BYTES_PER_MICROSECOND
+        total = LOADING_MICROSECONDS + problem.steps * step + inputs
+        yield WidePlan(blocks, teams, tiles, fuses_input, with_host(problem, total, 5, fuses_input))

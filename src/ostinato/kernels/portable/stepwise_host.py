@@ -17,7 +17,7 @@ from ostinato.kernels.portable.parts import Part, parts_of
 from ostinato.kernels.portable.stepwise import stepwise_scan
 from ostinato.kernels.sweeps.stage import arguments_of, input_matrices_of, matrices_of, new_bias_sums, stages_of
 from ostinato.layer import Layer, Scan, Sweep
-from ostinato.matmul import matmul
+from ostinato.matmul import bind_matmuls, matmul
 from ostinato.plan import Device, PortablePlan, Problem
 from ostinato.plan.portable import LIBRARY_METHODS
 from ostinato.plan.problem import ceil_div
@@ -91,15 +91,21 @@ class StepwiseScan(Scan):
         """Makes a step's products by library calls, if the kernel does not."""
         if link.products is None:
             return None
-        products, operands = link.products.unbind(), [buffers.unbind() for buffers in link.operands]
         is_backward, precision = part.stage.backward, "half" if part.method == "halved" else self.layer.precision
+        by_direction = [
+            bind_matmuls(
+                link.products[direction], link.operands[:, direction].unbind(), matrix, precision, not is_backward
+            )
+            for direction, matrix in enumerate(link.matrices)
+        ]
+        clear = link.products.zero_
 
         def multiply(step: int) -> None:
-            for result, operand, matrix in zip(products, operands[step % 2], link.matrices, strict=True):
-                if step or not (is_backward and part.stage.opens):
-                    matmul(result, operand, matrix, precision, transpose_right=not is_backward)
-                else:
-                    result.zero_()
+            if step == 0 and is_backward and part.stage.opens:
+                clear()
+                return
+            for products in by_direction:
+                products[step % 2]()
 
         return multiply
 
