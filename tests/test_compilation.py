@@ -27,10 +27,7 @@ def targets_and_cases():
     pairs += [(name, HALVED) for name in ("sm_80", "sm_100")]
     for turn, (target, variant) in enumerate(pairs):
         cell = "lstm" if variant.proj_size else CELLS[(turn + turn // 4) % 4]
-        precision = KERNEL_PRECISIONS[turn % 4]
-        if variant is HALVED or (variant.family, precision) == ("hopper wide", "exact"):
-            precision = "tf32"
-        options = PRECISIONS[precision] | OPTIONS[turn % 3]
+        options = PRECISIONS[variant.nearest_precision(KERNEL_PRECISIONS[turn % 4])] | OPTIONS[turn % 3]
         dropout = {"layers": 2, "dropout": 0.3} if variant is FAMILIES[0] else {}
         yield target, variant, variant.case(cell=cell, **options, **dropout)
 

@@ -54,6 +54,7 @@ def kernel_cases(device):
         layouts = [layout for layout in LAYOUTS if layout != "unbatched" or variant.batch < 50]
         runs = [(precision, True) for precision in KERNEL_PRECISIONS] + [(KERNEL_PRECISIONS[index % 4], False)]
         for turn, (precision, trains) in enumerate(runs):
+            precision = variant.nearest_precision(precision)
             cell = "lstm" if variant.proj_size else CELLS[(index + turn) % 4 if trains else index // 4 % 4]
             options = design.options([(variant.family, trains), variant], precision, cell=[cell], layout=layouts)
             yield variant, variant.case(**options, trains=trains, device=device)

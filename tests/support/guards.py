@@ -17,6 +17,7 @@ FILLED = [
     (torch.Tensor, "clone"),
     (torch.Tensor, "clamp"),
     (torch, "where"),
+    (torch, "constant_pad_nd"),
 ]
 
 _active = []

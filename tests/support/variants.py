@@ -54,12 +54,13 @@ class Variant:
         algorithm = {"triton stepwise": "stepwise", "hopper wide": "auto"}.get(self.family, "persistent")
         return Choice(algorithm, False, self.accepts)
 
+    def nearest_precision(self, name):
+        """That reaches this code path."""
+        return "tf32" if self.detail == "halved" or (self.family, name) == ("hopper wide", "exact") else name
+
     def summary(self, case):
         """What `explain` should name."""
-        if self.family != "hopper wide":
-            return self.family
-        is_exact = case.dtype.itemsize == 4 and not case.tf32
-        return ", ".join([self.family] * (not is_exact) + ["triton stepwise"] * (is_exact or case.trains))
+        return self.family + ", triton stepwise" * (self.family == "hopper wide" and case.trains)
 
     def case(self, **options):
         sizes = {name: getattr(self, name) for name in ("hidden_size", "batch", "proj_size", "input_size", "steps")}
