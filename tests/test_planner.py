@@ -68,7 +68,8 @@ def check_row(plan, problem, device):
 def check_wide(plan, problem, device):
     assert not problem.backward
     assert (plan.blocks - 1) * wide.CHUNK < problem.hidden_size <= plan.blocks * wide.CHUNK
-    assert 0 < problem.batch - (plan.teams - 1) * plan.tiles * wide.TILE_ROWS <= plan.tiles * wide.TILE_ROWS
+    assert 0 < problem.batch - (plan.teams - 1) * plan.tiles * plan.tile_rows <= plan.tiles * plan.tile_rows
+    assert plan.tile_rows <= wide.TILE_ROWS
     assert plan.waiting_blocks(problem.directions) <= device.processors
 
 

@@ -10,7 +10,10 @@ INTERPRETING = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 @triton.jit
 def store_rounded(address: Value, values: Value, mask: Value, STREAMS: tl.constexpr = False) -> None:
-    """Store float32 values in the address's type. The interpreter by itself would truncate them to bfloat16."""
+    """Store float32 values in the address's type. The interpreter by itself would truncate them to bfloat16.
+
+    What STREAMS is the first to leave the caches.
+    """
     if INTERPRETING and address.dtype.element_ty == tl.bfloat16:
         rounded = ((values.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
         values = tl.where(values == values, rounded, values)

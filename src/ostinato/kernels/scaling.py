@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ostinato.kernels.interpreter import store_rounded
 from ostinato.kernels.values import Value, Values
 from ostinato.layer import SECTION_ALIGNMENT
 
@@ -39,14 +40,20 @@ def row_scales(sections: Values, is_real: Value) -> Values:
 
 @triton.jit
 def store_halved(
-    rows: Value, scales: Value, exists: Value, units: Value, sections: Values, WIDTH: tl.constexpr
+    rows: Value,
+    scales: Value,
+    exists: Value,
+    units: Value,
+    sections: Values,
+    WIDTH: tl.constexpr,
+    STREAMS: tl.constexpr,
 ) -> None:
     """Store some tensors side by side as rows of a `Halved` matrix. They must hold all WIDTH units."""
     SIZE: tl.constexpr = len(sections) * WIDTH
     factor, inverse = row_scales(sections, units < WIDTH)
     tl.store(scales, inverse, exists)
     for index in tl.static_range(len(sections)):
-        tl.store(rows + index * WIDTH + units, (sections[index] * factor).to(tl.float16), exists & (units < WIDTH))
+        store_rounded(rows + index * WIDTH + units, sections[index] * factor, exists & (units < WIDTH), STREAMS)
     if SIZE % VECTOR.value != 0:
         padding = SIZE // VECTOR.value * VECTOR.value + tl.arange(0, VECTOR)[None, :]
         tl.store(rows + padding, 0.0, exists & (padding >= SIZE))
@@ -71,4 +78,4 @@ def store_halved_factors(
         for gate in tl.static_range(FACTORS.gates):
             sections += (slots[FACTORS.slots[factor][gate]],)
         own_scales = scales + (direction * FACTORS.count + factor) * VECTOR * tl.cdiv(height, VECTOR).to(tl.int64)
-        store_halved(rows + factor * FACTORS.pitch, own_scales, exists, units, sections, FACTORS.width)
+        store_halved(rows + factor * FACTORS.pitch, own_scales, exists, units, sections, FACTORS.width, True)

@@ -9,6 +9,7 @@ from ostinato.plan.overheads import input_product_microseconds, with_host
 from ostinato.plan.problem import Device, Problem, ceil_div, next_power_of_two
 
 TILE_ROWS = 128
+FEWEST_ROWS = 96  # idle rows spread the stores over more teams, but are multiplied all the same
 CHUNK = 32  # a block's units, and so one piece of the operand
 MAX_GATES, MAX_BLOCKS = 4, 32  # a thread holds two products' sums, and a row's scales make one chunk
 TABLE_BYTES = 4096  # of shared memory, for the biases and the weights' scales
@@ -23,6 +24,7 @@ class WidePlan:
     blocks: int  # in a team
     teams: int  # for each direction
     tiles: int  # of the batch, which a team takes in turn at every step
+    tile_rows: int
     fuses_input: bool
     microseconds: float  # a prediction, for ranking
 
@@ -31,7 +33,7 @@ class WidePlan:
 
     def __str__(self) -> str:
         fused = ", input product fused" if self.fuses_input else ""
-        return f"{self.family}: {self.teams} x {self.blocks} blocks, {self.tiles} x {TILE_ROWS} rows each{fused}"
+        return f"{self.family}: {self.teams} x {self.blocks} blocks, {self.tiles} x {self.tile_rows} rows each{fused}"
 
 
 def wide_plans(problem: Problem, device: Device) -> Iterator[WidePlan]:
@@ -41,7 +43,8 @@ def wide_plans(problem: Problem, device: Device) -> Iterator[WidePlan]:
     if not is_plain or gates > MAX_GATES or blocks > MAX_BLOCKS or not capacity:
         return
     tiles = ceil_div(problem.batch, capacity * TILE_ROWS)
-    teams = ceil_div(problem.batch, tiles * TILE_ROWS)
+    tile_rows = max(FEWEST_ROWS, ceil_div(problem.batch, capacity * tiles))
+    teams = ceil_div(problem.batch, tiles * tile_rows)
     for fuses_input in (False, True) if problem.input_size else (False,):
         chunks = blocks + fuses_input * ceil_div(problem.input_size, CHUNK)
         if chunks * gates * CHUNK * CHUNK * 2 + TABLE_BYTES > device.shared_bytes:
@@ -53,4 +56,4 @@ def wide_plans(problem: Problem, device: Device) -> Iterator[WidePlan]:
             size = problem.steps * problem.batch * problem.input_size * (problem.precision == "tf32")
             inputs = 6 * size / PASS_BYTES_PER_MICROSECOND
         total = LOADING_MICROSECONDS + problem.steps * step + inputs
-        yield WidePlan(blocks, teams, tiles, fuses_input, with_host(problem, total, 5, fuses_input))
+        yield WidePlan(blocks, teams, tiles, tile_rows, fuses_input, with_host(problem, total, 5, fuses_input))

@@ -82,13 +82,15 @@ def _halve_columns(source: Fields, halves: Fields, scales: Fields, knows_peaks: 
     is_weighted, exists = row < scales.scaled_rows, column < halves.width
     values = tl.where(is_weighted & (column == source.width), 1.0, _load(source, row, column, ALIGNMENT))
     values *= tl.load(scales.of_rows + row, is_weighted, 1 / ROW_PEAK) * ROW_PEAK
+    peaks = tl.load(scales.column_peaks + column, exists, 0)
     if knows_peaks:
-        factor, inverse = scales_for(tl.load(scales.column_peaks + column, exists, 0), WIDE_TOP)
+        factor, inverse = scales_for(peaks, WIDE_TOP)
         _store(halves, row, column, values * factor, ALIGNMENT)
         if tl.program_id(0) < tl.cdiv(halves.width, TILE_COLUMNS):
             tl.store(scales.of_columns + column, inverse * tl.where(scales.scaled_rows > 0, 1 / ROW_PEAK, 1.0), exists)
-    else:
-        tl.atomic_max(scales.column_peaks + column, tl.max(magnitude(values), 0, keep_dims=True), exists, "relaxed")
+    else:  # atomics from every block would take longer than the reading
+        own = tl.max(magnitude(values), 0, keep_dims=True)
+        tl.atomic_max(scales.column_peaks + column, own, exists & (own > peaks), "relaxed")
 
 
 @triton.jit

@@ -72,7 +72,7 @@ def _publish(args: Fields, link: Fields, where: Where, operand: Values, number: 
     is_read = where.sequence < tl.where(number < link.publications, args.batch, 0)
     if PART.method == "halved":
         scales = buffer_rows(link.scales, number % 2, args, where, 1)
-        store_halved(rows, scales, is_read, where.units, operand, STAGE.width)
+        store_halved(rows, scales, is_read, where.units, operand, STAGE.width, False)
     else:
         for gate in tl.static_range(STAGE.published_gates):
             values = to_published(operand[gate], PART)

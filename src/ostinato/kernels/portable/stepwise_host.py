@@ -59,8 +59,8 @@ class StepwiseScan(Scan):
         self.device = device
         stages = stages_of(layer, problem, device, plan.fuses_input)
         self.halves_gradients = plan.method == "halved" and problem.backward and layer.input_size > 0
-        if self.halves_gradients:
-            stages = (replace(stages[0], halved_gradients=layer.gate_factors),)
+        if plan.method == "halved":
+            stages = (replace(stages[0], halved_gradients=layer.gate_factors, streams=True),)
         self.parts = parts_of(stages, plan, device)
         self.kernels = [_scan_kernel(part, plan.warps, plan.pipelining, device) for part in self.parts]
 

@@ -118,10 +118,10 @@ def of_direction(each: Values, direction: Value) -> Value:
 
 
 @triton.jit
-def load_all(addresses: Values, mask: Value) -> Values:
+def load_all(addresses: Values, mask: Value, STREAMS: tl.constexpr = False) -> Values:
     loaded = ()
     for index in tl.static_range(len(addresses)):
-        loaded += (tl.load(addresses[index], mask, 0),)
+        loaded += (tl.load(addresses[index], mask, 0, eviction_policy="evict_first" if STREAMS else ""),)
     return loaded
 
 
@@ -129,7 +129,7 @@ def load_all(addresses: Values, mask: Value) -> Values:
 def load_step(addresses: Values, place: Place, units: Value, STAGE: tl.constexpr) -> Values:
     """What a sweep's `sources` point at. The statistics among them are columns."""
     UNITWISE: tl.constexpr = len(addresses) - STAGE.cell.statistics * STAGE.backward
-    loaded = load_all(addresses[:UNITWISE], place.active & (units < STAGE.width))
+    loaded = load_all(addresses[:UNITWISE], place.active & (units < STAGE.width), STAGE.streams)
     return loaded + load_all(addresses[UNITWISE:], place.active)
 
 

@@ -62,6 +62,11 @@ class Link(NamedTuple):
     parked: Tensor
 
 
+class Spread(NamedTuple):
+    tiles: int
+    tile_rows: int
+
+
 class TurnTakingKernel(Kernel):
     """A block's barrier within a warpgroup's turn would hang, and Triton is free to insert one."""
 
@@ -108,7 +113,7 @@ class WideScan(Scan):
             like.new_empty(*shape[:2], WARPS.value, COUNTER_STRIDE.value, dtype=torch.int32),
             new_parked_states(stage, sweep, True),
         )
-        arguments = arguments_of(stage, sweep, None), link, plan.tiles
+        arguments = arguments_of(stage, sweep, None), link, Spread(plan.tiles, plan.tile_rows)
         launch = self.kernel.bind((plan.blocks, directions, plan.teams), like.device, arguments, (Span(0, 0),))
         for span in sweep.spans:
             link.counters.zero_()

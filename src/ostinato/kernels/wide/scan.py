@@ -46,9 +46,10 @@ class Held(NamedTuple):
 
 
 @gluon.jit
-def _locate(tiles: Value, index: Value) -> Where:
-    tile = gl.program_id(2) * tiles + index
-    sequence = tile * ROWS + row_numbers(CELL)
+def _locate(args: Fields, spread: Fields, index: Value) -> Where:
+    """Idle rows get a sequence past the batch."""
+    tile, row = gl.program_id(2) * spread.tiles + index, row_numbers(CELL)
+    sequence = gl.where(row < spread.tile_rows, tile * spread.tile_rows + row, args.batch)
     units = gl.program_id(0) * CHUNK + column_numbers(CELL)
     return Where(gl.program_id(1), sequence, units, gl.program_id(0), tile)
 
@@ -179,18 +180,18 @@ def _hold(args: Fields, link: Fields, where: Where, WIDE: gl.constexpr) -> Held:
 
 
 @gluon.jit
-def wide_scan(args: Fields, link: Fields, tiles: Value, launched: Span, WIDE: gl.constexpr) -> None:
+def wide_scan(args: Fields, link: Fields, spread: Fields, launched: Span, WIDE: gl.constexpr) -> None:
     """The grid is (block, direction, team)."""
     STAGE: gl.constexpr = WIDE.stage
-    held = _hold(args, link, _locate(tiles, 0), WIDE)
-    for index in range(tiles):
-        where = _locate(tiles, index)
+    held = _hold(args, link, _locate(args, spread, 0), WIDE)
+    for index in range(spread.tiles):
+        where = _locate(args, spread, index)
         _publish(link, where, enter(args, where.direction, where.sequence, where.units, STAGE)[0], 0, WIDE)
     span, is_second = own_span(args, gl.program_id(1), launched, STAGE), ptx.warp_index() >= WARPS // 2
     if is_second:
         ptx.pass_turn()
     for step in range(span.steps):
-        for index in range(tiles):
-            _step_tile(args, link, held, span, step, _locate(tiles, index), WIDE)
+        for index in range(spread.tiles):
+            _step_tile(args, link, held, span, step, _locate(args, spread, index), WIDE)
     if not is_second:
         ptx.await_turn()
