@@ -1,4 +1,4 @@
-"""Print an LSTM's time at ten times the steps and at ten times the batch, over its time at neither."""
+"""Print an LSTM's time at ten times the steps, and at ten times the batch, over its time before."""
 
 from dataclasses import replace
 
@@ -13,13 +13,14 @@ WORKLOADS = [
 
 
 def row(workload: Workload) -> list[str]:
-    base = milliseconds(workload)
-    larger = replace(workload, steps=10 * workload.steps), replace(workload, batch=10 * workload.batch)
-    return [str(workload), *(ratios(milliseconds(each), base) for each in larger)]
+    base, long, longest = (milliseconds(replace(workload, steps=times * workload.steps)) for times in (1, 10, 100))
+    wide = milliseconds(replace(workload, batch=10 * workload.batch))
+    return [str(workload), ratios(long, base), ratios(longest, long), ratios(wide, base)]
 
 
 def main(workloads: list[Workload]) -> None:
-    print_table(["Inference / training", "Ten times the steps", "Ten times the batch"], map(row, workloads))
+    headings = ["Inference / training", "Ten times the steps", "Ten times those", "Ten times the batch"]
+    print_table(headings, map(row, workloads))
 
 
 if __name__ == "__main__":

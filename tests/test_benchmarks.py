@@ -14,7 +14,7 @@ from ostinato.cli.bench.workloads import Workload
 TINY = [Workload(cell="tanh", input=3, hidden=4, batch=2, steps=2)]
 SCRIPTS = {
     "masks": (lambda: masks.main(TINY), 12),
-    "growth": (lambda: growth.main(TINY), 4),
+    "growth": (lambda: growth.main(TINY), 6),
     "cell_classes": (lambda: cell_classes.main(hidden=4, batch=2), 12),
     "first_call": (first_call.main, 4),
 }
@@ -37,7 +37,7 @@ def test_each_column_times_the_call_that_it_names(monkeypatch):
         monkeypatch.setattr(script, "milliseconds", positions)
     workload = Workload(batch=3, steps=10)  # ragged, its lengths are 10, 6 and 2
     assert masks.row(workload)[1:] == ["1.00", "0.60", "0.30", "1.00", "1.00", "0.60"]
-    assert growth.row(workload)[1:] == ["10.00", "10.00"]
+    assert growth.row(workload)[1:] == ["10.00"] * 3
 
 
 def test_wide_calls_of_any_length_compile_few_kernels():
