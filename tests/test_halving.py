@@ -69,6 +69,14 @@ def test_closed_gates_of_a_gru_keep_the_recurrent_gradient(choice):
 
 
 @both_ways
+def test_a_huge_sequence_without_a_gradient_does_not_drown_the_others(choice):
+    trial = Trial(replace(ODD, cell="relu", bias=False, value_scale=1e-10, gradient_scale=1e-20, gradients="output"))
+    trial.x[:, 0], trial.dy[:, 0] = 1e20, 0
+    trial.bind()
+    trial.check(choice)
+
+
+@both_ways
 def test_replays_repeat_the_first_run(choice):
     trial = Trial(replace(ODD, cell="gru", batch=3, bidirectional=True))
     first, *later = (trial.run(choice) for _ in range(RUNS_BEFORE_RECORDING + 2))

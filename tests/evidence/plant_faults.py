@@ -146,9 +146,16 @@ FAULTS = [
     Fault(
         "a halved product takes the scales of the wrong step",
         "kernels/portable/stepwise.py",
-        "link.scales, step % 2,",
-        "link.scales, 0,",
+        "link.operands.scales, step % 2,",
+        "link.operands.scales, 0,",
         HALVING,
+    ),
+    Fault(
+        "a row without a gradient weighs on the other factor's scales",
+        "kernels/scaling.py",
+        "tl.where(peak > 0, inverse, 0.0)",
+        "inverse",
+        "tests/test_halving.py::test_a_huge_sequence_without_a_gradient_does_not_drown_the_others",
     ),
     Fault(
         "skipped padding is not cleared",

@@ -60,6 +60,7 @@ def weight_gradients(
     for kind, operand in operands.items():
         biases = [found[bias] for bias, matrix in matrix_of.items() if bias in found and matrix == kind]
         if kind in kinds or biases:
-            found[kind] = operand.new_empty(layer.gate_size, operand.shape[1])
-            multiply_transposed(found[kind], gate_factor(layer, given, kind, direction), operand, device, biases)
+            right = operand if kind in kinds else operand[:, :1]  # a frozen matrix's gradient is dropped
+            found[kind] = right.new_empty(layer.gate_size, right.shape[1])
+            multiply_transposed(found[kind], gate_factor(layer, given, kind, direction), right, device, biases)
     return {kind: found[kind] for kind in kinds}

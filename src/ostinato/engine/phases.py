@@ -173,7 +173,7 @@ def backward_data(
             gradients=slots,
             histories=histories,
         )
-        gradients.insert(0, stack.backward.candidates[index].run(_backward_layer, call, index, sweep))
+        gradients.insert(0, _backward_layer(call, index, sweep))
         del sweep
         dy = None
         if index or wants_dx:
@@ -184,11 +184,15 @@ def backward_data(
     return dy, initial_gradients, gradients
 
 
-def _backward_layer(scan: Scan, call: Call, index: int, sweep: Sweep) -> LayerGradients:
-    layer, device = call.stack.layers[index], call.stack.program.device
-    scales = halved.new_scales(layer, sweep.gradients) if scan.halves_gradients else None
-    gradients = LayerGradients(sweep.gradients, scan(sweep._replace(gradient_scales=scales)), scales)
-    if scales is None and device and repays_halving(call.stack.problem(layer, True), device, call.sequences.rows):
+def _backward_layer(call: Call, index: int, sweep: Sweep) -> LayerGradients:
+    stack, layer, device = call.stack, call.stack.layers[index], call.stack.program.device
+
+    def run(scan: Scan) -> LayerGradients:
+        scales = halved.new_scales(layer, sweep.gradients) if scan.halves_gradients else None
+        return LayerGradients(sweep.gradients, scan(sweep._replace(gradient_scales=scales)), scales)
+
+    gradients = stack.backward.candidates[index].run(run)
+    if gradients.scales is None and device and repays_halving(stack.problem(layer, True), device, call.sequences.rows):
         return halved.halved_after_scan(layer, gradients, device)
     return gradients
 

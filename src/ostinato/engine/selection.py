@@ -126,7 +126,7 @@ class Stack:
 
     @property
     def backward_has_one_plan(self) -> bool:
-        """For all layers. No backward scan depends on the input's size, so only a dropped plan can part them."""
+        """For all layers. No backward plan depends on the input's size, so only a dropped plan can part them."""
         return len(set(self.backward.plans(self.network.num_layers))) == 1
 
     def _schedule(self, backward: bool) -> Schedule:

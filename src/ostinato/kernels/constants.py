@@ -12,7 +12,7 @@ import triton.language as tl
 @cache
 def _source_digest() -> str:
     package = Path(__file__).parent.parent
-    sources = sorted([*package.glob("kernels/**/*.py"), *package.glob("plan/*.py")])
+    sources = sorted([*package.glob("kernels/**/*.py"), *package.glob("plan/*.py"), package / "layer.py"])
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

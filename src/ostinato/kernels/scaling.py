@@ -30,12 +30,19 @@ def scales_for(peak: Value, TOP: tl.constexpr) -> Values:
 
 
 @triton.jit
-def row_scales(sections: Values, is_real: Value) -> Values:
-    """`scales_for` each row of some tensors [rows, units], as columns."""
+def row_peaks(sections: Values, is_real: Value) -> Value:
+    """The largest `magnitude` in each row of some tensors [rows, units], as a column."""
     peaks = magnitude(sections[0])
     for index in tl.static_range(1, len(sections)):
         peaks = tl.maximum(peaks, magnitude(sections[index]))
-    return scales_for(tl.max(tl.where(is_real, peaks, 0), 1, keep_dims=True), WIDE_TOP)
+    return tl.max(tl.where(is_real, peaks, 0), 1, keep_dims=True)
+
+
+@triton.jit
+def halving_scales(peak: Value) -> Values:
+    """`scales_for` a row of a `Halved` matrix. Zeros get an inverse of zero, and so no weight in the other factor."""
+    factor, inverse = scales_for(peak, WIDE_TOP)
+    return factor, tl.where(peak > 0, inverse, 0.0)
 
 
 @triton.jit
@@ -50,7 +57,7 @@ def store_halved(
 ) -> None:
     """Store some tensors side by side as rows of a `Halved` matrix. They must hold all WIDTH units."""
     SIZE: tl.constexpr = len(sections) * WIDTH
-    factor, inverse = row_scales(sections, units < WIDTH)
+    factor, inverse = halving_scales(row_peaks(sections, units < WIDTH))
     tl.store(scales, inverse, exists)
     for index in tl.static_range(len(sections)):
         store_rounded(rows + index * WIDTH + units, sections[index] * factor, exists & (units < WIDTH), STREAMS)

@@ -11,7 +11,8 @@ from ostinato.plan.problem import Device, Problem, ceil_div, next_power_of_two
 TILE_ROWS = 128
 FEWEST_ROWS = 96  # idle rows spread the stores over more teams, but are multiplied all the same
 CHUNK = 32  # a block's units, and so one piece of the operand
-MAX_GATES, MAX_BLOCKS = 4, 32  # a thread holds two products' sums, and a row's scales make one chunk
+MAX_GATES = 4  # a thread holds the sums of two products
+MAX_BLOCKS = 32  # each reads all of h, so the traffic grows with their square
 TABLE_BYTES = 4096  # of shared memory, for the biases and the weights' scales
 LOADING_MICROSECONDS = 25.0  # halving the weights, and bringing them to shared memory
 

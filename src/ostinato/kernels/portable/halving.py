@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ostinato.kernels.interpreter import loop_bound
-from ostinato.kernels.scaling import WIDE_TOP, magnitude, scales_for
+from ostinato.kernels.scaling import WIDE_TOP, halving_scales, magnitude, scales_for
 from ostinato.kernels.values import Fields, Value, Values, aligned
 
 HALVE_ROWS, FIND_COLUMN_PEAKS, HALVE_COLUMNS, UNSCALE, ADD_UNSCALED = map(tl.constexpr, range(5))
@@ -65,7 +65,7 @@ def _halve_rows(source: Fields, halves: Fields, scales: Fields, ALIGNMENT: tl.co
     column, peaks = tl.arange(0, STRIP_COLUMNS)[None, :], tl.zeros((STRIP_ROWS, STRIP_COLUMNS), tl.int32)
     for first in range(0, loop_bound(halves.width), STRIP_COLUMNS):
         peaks = tl.maximum(peaks, magnitude(_load(source, row, first + column, ALIGNMENT)))
-    factor, inverse = scales_for(tl.max(peaks, 1, keep_dims=True), WIDE_TOP)
+    factor, inverse = halving_scales(tl.max(peaks, 1, keep_dims=True))
     tl.store(scales.of_rows + row, inverse, row < halves.height)
     for first in range(0, loop_bound(halves.width), STRIP_COLUMNS):
         _store(halves, row, first + column, _load(source, row, first + column, ALIGNMENT) * factor, ALIGNMENT)

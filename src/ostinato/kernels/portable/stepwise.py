@@ -28,12 +28,12 @@ from ostinato.sequences import Span
 def _multiply(args: Fields, link: Fields, where: Where, step: Value, PART: tl.constexpr) -> Values:
     """Operand number 0 of a step's first stage is the initial output."""
     STAGE: tl.constexpr = PART.stage
-    rows = buffer_rows(link.operands, step % 2, args, where, PART.operand.row_stride)
+    rows = buffer_rows(link.operands.buffers, step % 2, args, where, PART.operand.row_stride)
     if link.first_operand is not None:
         first_row = (args.first_slot + where.direction).to(tl.int64) * args.batch + where.sequence
         rows = tl.where(step == 0, link.first_operand + first_row * STAGE.shape.depth, rows)
     STARTS_AT_ZERO: tl.constexpr = PART.method == "direct" and STAGE.opens and link.first_operand is None
-    sums, matrix = no_sums(PART), of_direction(link.matrices, where.direction)
+    sums, matrix = no_sums(PART), of_direction(link.matrices.each, where.direction)
     if not STARTS_AT_ZERO or step > 0:
         sums = add_streamed(
             sums, matrix, where.block, rows, where.sequence < args.batch, PART.weights, PART.operand, PART
@@ -58,9 +58,11 @@ def _load_products(args: Fields, link: Fields, where: Where, step: Value, PART: 
     for gate in tl.static_range(STAGE.shape.product_gates):
         product = tl.load(rows + gate * STAGE.width, mask, 0).to(tl.float32)
         if PART.method == "halved":
-            of_weights = of_direction(link.matrix_scales, where.direction) + gate * STAGE.width + where.units
+            of_weights = of_direction(link.matrices.scales, where.direction) + gate * STAGE.width + where.units
             product *= tl.load(of_weights, where.units < STAGE.width, 0)
-            product *= tl.load(buffer_rows(link.scales, step % 2, args, where, 1), where.sequence < args.batch, 0)
+            product *= tl.load(
+                buffer_rows(link.operands.scales, step % 2, args, where, 1), where.sequence < args.batch, 0
+            )
         products += (product,)
     return products
 
@@ -71,7 +73,7 @@ def _publish(args: Fields, link: Fields, where: Where, operand: Values, number: 
     rows = buffer_rows(link.published, number % 2, args, where, PART.published_pitch)
     is_read = where.sequence < tl.where(number < link.publications, args.batch, 0)
     if PART.method == "halved":
-        scales = buffer_rows(link.scales, number % 2, args, where, 1)
+        scales = buffer_rows(link.operands.scales, number % 2, args, where, 1)
         store_halved(rows, scales, is_read, where.units, operand, STAGE.width, False)
     else:
         for gate in tl.static_range(STAGE.published_gates):

@@ -79,9 +79,9 @@ class TurnTakingKernel(Kernel):
 
 def has_barrier_in_turn(ptx: str) -> bool:
     """A turn starts at the last of our own barriers before the first product."""
-    start = ptx.rindex("bar.sync %", 0, ptx.index("wgmma.mma_async"))
-    turn = ptx[start : ptx.index("bar.arrive", ptx.rindex("wgmma.mma_async"))]
-    return len(re.findall(r"\bbar(?:rier)?(?:\.cta)?\.(?:sync|red)", turn)) > 1
+    before, _, after = ptx.partition("wgmma.mma_async")
+    turn = before.rpartition("bar.sync %")[2] + after.partition("bar.arrive")[0]
+    return bool(re.search(r"\bbar(rier)?(\.cta)?\.(sync|red)", turn))
 
 
 @cache

@@ -18,15 +18,8 @@ from ostinato.kernels import ptx
 from ostinato.kernels.ahead import prefetch
 from ostinato.kernels.launch import block_barrier
 from ostinato.kernels.portable.block import Turn, Where, load_sources, place_of, resume, suspend
-from ostinato.kernels.scaling import row_scales
-from ostinato.kernels.sweeps.places import (
-    Place,
-    enter,
-    nearest_row,
-    of_direction,
-    own_span,
-    rows_in_steps,
-)
+from ostinato.kernels.scaling import WIDE_TOP, row_peaks, scales_for
+from ostinato.kernels.sweeps.places import Place, enter, nearest_row, of_direction, own_span, rows_in_steps
 from ostinato.kernels.values import Fields, Value, Values
 from ostinato.kernels.wide.layouts import CELL, CHUNK, ROWS, column_numbers, row_numbers
 from ostinato.kernels.wide.product import by_gate, load_pairs, multiply_chunks, multiply_rows, stage_weights
@@ -68,12 +61,10 @@ def _first_line(where: Where, number: Value, WIDE: gl.constexpr) -> Value:
 
 @gluon.jit
 def _publish(link: Fields, where: Where, output: Value, number: Value, WIDE: gl.constexpr) -> None:
-    line, is_real = (
-        _first_line(where, number, WIDE) + where.block * ROWS + row_numbers(CELL),
-        where.units < WIDE.stage.width,
-    )
+    line = _first_line(where, number, WIDE) + where.block * ROWS + row_numbers(CELL)
+    is_real = where.units < WIDE.stage.width
     if WIDE.is_scaled:
-        factor, inverse = row_scales((output,), is_real)
+        factor, inverse = scales_for(row_peaks((output,), is_real), WIDE_TOP)
         gl.store(link.scales + line, inverse)
         output *= factor
     gl.store(link.operands + line * CHUNK + column_numbers(CELL), gl.where(is_real, output, 0.0))

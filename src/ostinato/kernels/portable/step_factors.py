@@ -1,0 +1,111 @@
+"""The factors of a stepwise scan's product, as its `Method` wants them, and the products that a library makes."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ostinato.kernels.launch import Kernel
+from ostinato.kernels.portable.buffers import initial_output, placeholder, write_first_operand
+from ostinato.kernels.portable.copy import COPIED_TILE, copy_weights
+from ostinato.kernels.portable.halving_host import halve_columns, halve_rows, multiply_halved
+from ostinato.kernels.portable.parts import Part
+from ostinato.kernels.sweeps.stage import matrices_of
+from ostinato.layer import Sweep
+from ostinato.matmul import bind_matmuls, matmul
+from ostinato.plan import Device
+from ostinato.plan.problem import ceil_div
+from ostinato.product_group import Halved
+
+
+class Matrices(NamedTuple):
+    """By direction."""
+
+    each: tuple[Tensor, ...]
+    scales: tuple[Tensor, ...] | None = None  # if they are halved
+
+
+class Operands(NamedTuple):
+    buffers: Tensor  # [2, directions, batch, pitch]
+    scales: Tensor | None = None  # [2, directions, batch], if they are halved
+
+
+@cache
+def _copy_kernel(part: Part, device: Device) -> Kernel:
+    return Kernel(copy_weights, part, device, num_warps=4)
+
+
+def matrices_for(part: Part, sweep: Sweep, device: Device) -> Matrices:
+    stage, matrices = part.stage, matrices_of(part.stage, sweep)
+    if part.method == "halved":
+        halved = [halve_columns(own, device) if stage.backward else halve_rows(own, device) for own in matrices]
+        return Matrices(*zip(*halved, strict=True))
+    if part.method == "library":
+        shape = (part.products_pitch, part.operand.depth)[:: -1 if stage.backward else 1]
+        pad = (0, shape[1] - matrices[0].shape[1], 0, shape[0] - matrices[0].shape[0])
+        return Matrices(tuple(torch.constant_pad_nd(matrix, pad) if any(pad) else matrix for matrix in matrices))
+    if part.method != "streamed":
+        return Matrices(matrices)
+    shape = (stage.shape.product_gates * stage.width, part.weights.depth)
+    copies = tuple(matrix.new_empty(shape) for matrix in matrices)
+    grid = (ceil_div(shape[0], COPIED_TILE.value), ceil_div(shape[1], COPIED_TILE.value), stage.directions)
+    _copy_kernel(part, device)(grid, matrices[0].device, matrices, copies)
+    return Matrices(copies)
+
+
+def new_operands(part: Part, sweep: Sweep, publications: int, device: Device) -> Operands:
+    """They start with the initial output, unless a direct method reads that in place."""
+    stage, like = part.stage, sweep.weights[0].weight_hh
+    shape = (2, stage.directions, sweep.sequences.batch, part.operand.row_stride)
+    if part.method == "direct":
+        is_used = publications > 1 or not stage.opens
+        return Operands(like.new_empty(shape) if is_used else placeholder(like.dtype, like.device))
+    initial = initial_output(stage, sweep)
+    if part.method != "halved":
+        write_first_operand(part, initial, (values := like.new_zeros(shape))[0])
+        return Operands(values)
+    values, scales = like.new_zeros(shape, dtype=torch.float16), like.new_zeros(shape[:-1])
+    if initial is not None:
+        halve_rows(initial.flatten(0, 1), device, Halved(values[0].flatten(0, 1), scales[0]))
+    return Operands(values, scales)
+
+
+def library_multiplier(part: Part, products: Tensor, operands: Operands, matrices: Matrices) -> Callable[[int], None]:
+    """A function that makes a step's products."""
+    stage, precision = part.stage, "half" if part.method == "halved" else part.precision
+    by_direction = [
+        bind_matmuls(
+            products[direction], operands.buffers[:, direction].unbind(), matrix, precision, not stage.backward
+        )
+        for direction, matrix in enumerate(matrices.each)
+    ]
+
+    def multiply(step: int) -> None:
+        if step == 0 and stage.backward and stage.opens:
+            products.zero_()
+            return
+        for by_turn in by_direction:
+            by_turn[step % 2]()
+
+    return multiply
+
+
+def add_last_product(
+    part: Part, sweep: Sweep, operands: Operands, matrices: Matrices, turn: int, gradients: Tensor, device: Device
+) -> None:
+    """The initial output's gradient takes one more product after the last step."""
+    by_slot = gradients.view(-1, sweep.sequences.batch, part.stage.width)
+    for direction, weights in enumerate(sweep.weights):
+        operand, gradient = operands.buffers[turn, direction], by_slot[sweep.first_slot + direction]
+        gates = operand[:, : len(weights.weight_hh)]
+        if operands.scales is not None and matrices.scales is not None:
+            left = Halved(operand, operands.scales[turn, direction])
+            right = Halved(matrices.each[direction], matrices.scales[direction])
+            multiply_halved(gradient, left, right, device, accumulate=True)
+        elif gradient.dtype == gates.dtype:
+            matmul(gradient, gates, weights.weight_hh, part.precision, accumulate=True)
+        else:  # overlapping layers carry their states in float32
+            matmul(product := gates.new_empty(gradient.shape), gates, weights.weight_hh, part.precision)
+            gradient.add_(product)
