@@ -8,7 +8,8 @@ import torch
 import ostinato
 from ostinato.accuracy import error_limit, relative_error
 from ostinato.choice import Choice
-from support.cases import Case, Trial, check
+from support.cases import PRECISIONS, Case, Trial, check
+from support.variants import HALVED
 
 pytestmark = pytest.mark.gpu
 
@@ -54,13 +55,16 @@ def test_more_rows_than_a_grid_axis_holds(steps, batch, input_size, algorithm):
     check(case, Choice(algorithm))
 
 
-@pytest.mark.parametrize("choice", [Choice("persistent"), Choice("stepwise")], ids=lambda choice: choice.name)
-def test_offsets_past_32_bits(choice):
-    if torch.cuda.mem_get_info()[0] < 12 * GIGABYTE:
-        pytest.skip("needs 12 GB of free GPU memory")
-    case = Case(
-        dtype=torch.float16, hidden_size=256, steps=128, initial_states=False, gradients="output", device="cuda"
-    )
+@pytest.mark.parametrize(
+    ("choice", "precision", "gigabytes"),
+    [(Choice("persistent"), "float16", 12), (Choice("stepwise"), "float16", 12), (HALVED.choice, "tf32", 24)],
+    ids=["persistent", "stepwise", "halved"],
+)
+def test_offsets_past_32_bits(choice, precision, gigabytes):
+    if torch.cuda.mem_get_info()[0] < gigabytes * GIGABYTE:
+        pytest.skip(f"needs {gigabytes} GB of free GPU memory")
+    sizes = {"hidden_size": 256, "steps": 128}
+    case = Case(**PRECISIONS[precision], **sizes, initial_states=False, gradients="output", device="cuda")
     trial = Trial(case)
     results = run_inside(trial, 128, 16400, choice)
     torch.cuda.empty_cache()
