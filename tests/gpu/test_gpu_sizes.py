@@ -9,7 +9,7 @@ import ostinato
 from ostinato.accuracy import error_limit, relative_error
 from ostinato.choice import Choice
 from support.cases import PRECISIONS, Case, Trial, check
-from support.variants import HALVED
+from support.standard import BY_NAME
 
 pytestmark = pytest.mark.gpu
 
@@ -55,12 +55,7 @@ def test_more_rows_than_a_grid_axis_holds(steps, batch, input_size, algorithm):
     check(case, Choice(algorithm))
 
 
-@pytest.mark.parametrize(
-    ("choice", "precision", "gigabytes"),
-    [(Choice("persistent"), "float16", 12), (Choice("stepwise"), "float16", 12), (HALVED.choice, "tf32", 24)],
-    ids=["persistent", "stepwise", "halved"],
-)
-def test_offsets_past_32_bits(choice, precision, gigabytes):
+def check_offsets_past_32_bits(choice, precision, gigabytes):
     if torch.cuda.mem_get_info()[0] < gigabytes * GIGABYTE:
         pytest.skip(f"needs {gigabytes} GB of free GPU memory")
     sizes = {"hidden_size": 256, "steps": 128}
@@ -69,6 +64,16 @@ def test_offsets_past_32_bits(choice, precision, gigabytes):
     results = run_inside(trial, 128, 16400, choice)
     torch.cuda.empty_cache()
     trial.verify(results, choice)
+
+
+@pytest.mark.parametrize("choice", [Choice("persistent"), Choice("stepwise")], ids=lambda choice: choice.name)
+def test_offsets_past_32_bits(choice):
+    check_offsets_past_32_bits(choice, "float16", 12)
+
+
+@pytest.mark.parametrize("variant", [BY_NAME["hopper_wide"]], ids=str)
+def test_offsets_past_32_bits_in_halved_products(variant):
+    check_offsets_past_32_bits(variant.choice, "tf32", 24)
 
 
 def test_batch_and_length_cause_few_compilations(monkeypatch):
