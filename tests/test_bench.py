@@ -279,10 +279,19 @@ def test_floor(shape, training, ms, bound):
     assert (floor.ms, floor.bound) == (pytest.approx(ms), bound)
 
 
-def test_eager_time_is_a_median_that_ignores_warm_up(monkeypatch):
-    durations, clock = iter([9.0, 0.03, 0.03, 0.03, 0.05, 0.02, 0.02, 0.5]), [0.0]
+@pytest.mark.parametrize(
+    ("durations", "seconds", "milliseconds"),
+    [
+        ([9.0, 0.03, 0.03, 0.03, 0.05, 0.02, 0.02, 0.5], 0.1, 20),
+        ([0.033, 0.033, 0.09, 0.08, 0.033, 0.033, 0.033, 0.033], 0.02, 33),
+        ([9.0, 2.0, 3.0, 1.0], 0.1, 2000),
+    ],
+    ids=["an outlier", "two calls that record", "a slow call"],
+)
+def test_eager_time_is_a_median_that_ignores_warm_up(durations, seconds, milliseconds, monkeypatch):
+    remaining, clock = iter(durations), [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    assert time_eager(lambda: clock.insert(0, clock[0] + next(durations)), seconds=0.1) == pytest.approx(20)
+    assert time_eager(lambda: clock.insert(0, clock[0] + next(remaining)), seconds) == pytest.approx(milliseconds)
 
 
 @pytest.mark.gpu

@@ -13,7 +13,8 @@ Call = Callable[[], object]
 
 DEFAULT_SECONDS = 0.1
 SAMPLES = 5
-WARM_UP_CALLS = 4  # with the first two, enough for a call to be replayed from a tape
+WARM_UP_CALLS = 4  # with the first two, enough to pass the calls that record tapes, which can take tens of ms more
+WARM_UP_SECONDS = 1.0  # beside a slower call, recording does not show
 FEWEST_SAMPLES = 3  # for calls so slow that they overrun the time allowed
 
 
@@ -22,7 +23,7 @@ def time_eager(call: Call, seconds: float = DEFAULT_SECONDS) -> float:
     call()
     single, spent = _time_burst(call, 1), 0.0
     for _ in range(WARM_UP_CALLS):
-        if (spent := spent + single) < 2 * seconds:
+        if (spent := spent + single) < WARM_UP_SECONDS:
             single = _time_burst(call, 1)
     burst = max(1, round(seconds / SAMPLES / single))
     samples = [single] if burst == 1 else []
