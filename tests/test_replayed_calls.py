@@ -1,11 +1,15 @@
 """Calls that come often are replayed from a tape, which must change nothing."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import ostinato
 from ostinato import tape
 from ostinato.choice import Choice, chosen
+from ostinato.engine import selection
+from support.cases import Case, Trial
 from support.standard import DEVICE
 
 USES = ("training", "eval mode", "states only", "retained graph", "frozen input", "sampling", "inference")
@@ -76,3 +80,15 @@ def test_replayed_calls_equal_plain_ones(monkeypatch, steps, hidden_size):
     refuse_plain_runs(monkeypatch)
     replayed += [call(seed) for seed in range(5, 8)]
     torch.testing.assert_close(replayed, plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("steps", "is_recorded"), [(4, True), (7, False)])
+def test_a_call_with_too_many_launches_for_a_tape_is_never_recorded(steps, is_recorded, monkeypatch):
+    """Finding that out by recording would cost as much as twenty calls."""
+    monkeypatch.setattr(selection, "MAX_LINES", 12)
+    choice = Choice("stepwise", False, lambda problem, plan: plan.method == "library")  # new, so nothing is cached
+    trial = Trial(Case("tanh", hidden_size=4, steps=steps, device=DEVICE))
+    with mock.patch.object(tape, "Recorder", wraps=tape.Recorder) as recorder:
+        for _ in range(tape.RUNS_BEFORE_RECORDING + 1):
+            trial.run(choice)
+    assert recorder.call_count == 2 * is_recorded

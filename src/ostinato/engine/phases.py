@@ -32,9 +32,12 @@ def _taped(phase: Phase) -> Phase:
 
     @wraps(phase)
     def run(call: Call, data: Tensor | Saved, *arguments: Any, **keywords: Any) -> Any:
-        like = data.records[0] if isinstance(data, Saved) else data
+        if isinstance(data, Saved):
+            like, fits = data.records[0], call.stack.backward_fits_a_tape
+        else:
+            like, fits = data, call.stack.forward_fits_a_tape
         # A dispatch mode, such as selective checkpointing, expects the same operations on every run.
-        if like.is_meta or keywords or not call.stack.program.device or dispatch_mode_count():
+        if not fits or like.is_meta or keywords or not call.stack.program.device or dispatch_mode_count():
             return phase(call, data, *arguments, **keywords)
         try:
             return call.stack.tapes[phase, like.get_device()].run(phase, call, data, *arguments)
