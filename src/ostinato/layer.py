@@ -59,6 +59,10 @@ class GateFactors:
     def pitch(self) -> int:
         return rounded_up(self.gates * self.width)
 
+    def index_for(self, kind: str) -> int:
+        """Of the factor in the gradient of an input or recurrent weight or bias."""
+        return 0 if kind.endswith("_ih") else self.count - 1
+
 
 @dataclass(frozen=True)
 class Layer:

@@ -65,9 +65,12 @@ def pytorch_would_round(precision: Precision, like: Tensor) -> bool:
     return precision == "exact" and like.is_cuda and allows_tf32("matmul")
 
 
-def columns(matrix: Tensor, start: int, width: int, pitch: int) -> Tensor:
-    """Some columns of a contiguous tensor that is read as rows of `pitch` elements."""
-    return matrix.as_strided((matrix.numel() // pitch, width), (pitch, 1), matrix.storage_offset() + start)
+def section(record: Tensor, direction: int, start: int, width: int) -> Tensor:
+    """Some of a direction's columns in a contiguous tensor [rows, directions, pitch]. Slicing costs the host more."""
+    rows, directions, pitch = record.shape
+    return record.as_strided(
+        (rows, width), (directions * pitch, 1), record.storage_offset() + direction * pitch + start
+    )
 
 
 def matmul(

@@ -137,9 +137,9 @@ FAULTS = [
         EXCHANGE,
     ),
     Fault(
-        "a GRU's recurrent gradient takes the input's halved factor",
-        "engine/halved.py",
-        "else factors.count - 1",
+        "a GRU's recurrent gradient takes the input's factor",
+        "layer.py",
+        "else self.count - 1",
         "else 0",
         HALVING,
     ),
@@ -152,7 +152,7 @@ FAULTS = [
     ),
     Fault(
         "a row without a gradient weighs on the other factor's scales",
-        "kernels/scaling.py",
+        "kernels/halved_rows.py",
         "tl.where(peak > 0, inverse, 0.0)",
         "inverse",
         "tests/test_halving.py::test_a_huge_sequence_without_a_gradient_does_not_drown_the_others",

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ostinato.engine.call import LayerGradients
 from ostinato.layer import Layer, rounded_up
-from ostinato.matmul import columns
+from ostinato.matmul import section
 from ostinato.network import Weights
 from ostinato.plan import Device
 from ostinato.product_group import Halved
@@ -20,9 +20,8 @@ def new_scales(layer: Layer, slots: Tensor) -> Tensor:
 def gate_factor(layer: Layer, given: LayerGradients, kind: str, direction: int) -> Halved:
     """The left factor for the gradient of a weight or bias of this kind."""
     assert given.scales is not None
-    factors, halves = layer.gate_factors, given.slots.view(torch.float16)
-    index, pitch = 0 if kind.endswith("_ih") else factors.count - 1, halves.shape[2]
-    values = columns(halves, direction * pitch + index * factors.pitch, factors.pitch, layer.directions * pitch)
+    index, pitch = layer.gate_factors.index_for(kind), layer.gate_factors.pitch
+    values = section(given.slots.view(torch.float16), direction, index * pitch, pitch)
     return Halved(values, given.scales[direction, index, : len(values)])
 
 
@@ -52,15 +51,20 @@ def weight_gradients(
     given: LayerGradients,
     device: Device,
 ) -> dict[str, Tensor]:
-    """Of some among the two matrices, by whose kinds `operands` goes, and their biases."""
+    """The wanted `kinds` of matrix and bias. `operands` has what each of the two matrices multiplied.
+
+    A bias's gradient comes with the first product that has its factor.
+    """
     from ostinato.kernels.portable.halving_host import multiply_transposed
 
     found = {kind: given.slots.new_empty(layer.gate_size) for kind in kinds if kind not in operands}
-    matrix_of = {"bias_ih": "weight_ih", "bias_hh": "weight_hh" if layer.gate_factors.count > 1 else "weight_ih"}
+    index_for, unsummed = layer.gate_factors.index_for, list(found)
     for kind, operand in operands.items():
-        biases = [found[bias] for bias, matrix in matrix_of.items() if bias in found and matrix == kind]
+        biases = [bias for bias in unsummed if index_for(bias) == index_for(kind)]
+        unsummed = [bias for bias in unsummed if bias not in biases]
         if kind in kinds or biases:
             right = operand if kind in kinds else operand[:, :1]  # a frozen matrix's gradient is dropped
             found[kind] = right.new_empty(layer.gate_size, right.shape[1])
-            multiply_transposed(found[kind], gate_factor(layer, given, kind, direction), right, device, biases)
+            left, sums = gate_factor(layer, given, kind, direction), [found[bias] for bias in biases]
+            multiply_transposed(found[kind], left, right, device, sums)
     return {kind: found[kind] for kind in kinds}

@@ -11,7 +11,7 @@ from ostinato.engine import halved
 from ostinato.engine.call import LayerGradients
 from ostinato.engine.multiplying import multiply_all
 from ostinato.layer import Layer
-from ostinato.matmul import columns
+from ostinato.matmul import section
 from ostinato.network import Weights
 from ostinato.plan import Device
 from ostinato.product_group import INPUT_GRADIENT, INPUT_PRODUCT, Product, Summing
@@ -35,7 +35,7 @@ def input_gradient(
 
 
 def _gates_and_matrices(layer: Layer, weights: Sequence[Weights], record: Tensor) -> list[tuple[Tensor, Any]]:
-    return [(_section(record, direction, 0, layer.gate_size), own.weight_ih) for direction, own in enumerate(weights)]
+    return [(section(record, direction, 0, layer.gate_size), own.weight_ih) for direction, own in enumerate(weights)]
 
 
 def write_input_products(
@@ -68,11 +68,6 @@ def _matrix(data: Tensor) -> Tensor:
 
 def _by_gate(layer: Layer, record: Tensor) -> Tensor:
     return record[..., : layer.gate_size].unflatten(2, (layer.cell.gates, -1))
-
-
-def _section(record: Tensor, direction: int, start: int, width: int) -> Tensor:
-    _, directions, pitch = record.shape
-    return columns(record, direction * pitch + start, width, directions * pitch)
 
 
 class WeightGradients(NamedTuple):
@@ -116,18 +111,19 @@ def operand_of(layer: Layer, kind: str, direction: int, x: Tensor, record: Tenso
     if kind.endswith("_ih"):
         return x
     if kind == "weight_hr":
-        return _section(record, direction, layer.record.unprojected, layer.hidden_size)
-    return _section(record, direction, layer.record.states[0], layer.output_size)
+        return section(record, direction, layer.record.unprojected, layer.hidden_size)
+    return section(record, direction, layer.record.states[0], layer.output_size)
 
 
 def slot_sections(layer: Layer, kind: str, direction: int, slots: Tensor) -> list[Tensor]:
     """A matrix's gradient is `cat(these, 1).T @ operand`, and its bias's is the sum of their rows."""
     if kind == "weight_hr":
-        return [_section(slots, direction, layer.record.projected, layer.proj_size)]
+        return [section(slots, direction, layer.record.projected, layer.proj_size)]
     # Gates whose slots are adjacent share a product.
-    numbered, hidden = enumerate(layer.gate_factors.slots[0 if kind.endswith("_ih") else -1]), layer.hidden_size
+    factors, hidden = layer.gate_factors, layer.hidden_size
+    numbered = enumerate(factors.slots[factors.index_for(kind)])
     runs = [list(run) for _, run in groupby(numbered, lambda pair: pair[1] - pair[0])]
-    return [_section(slots, direction, run[0][1] * hidden, len(run) * hidden) for run in runs]
+    return [section(slots, direction, run[0][1] * hidden, len(run) * hidden) for run in runs]
 
 
 def _matrix_gradient(lefts: list[Tensor], right: Tensor) -> tuple[Tensor, list[Product]]:

@@ -18,7 +18,6 @@ from ostinato.errors import DoesNotFitError, NotResidentError, UnsupportedError
 from ostinato.layer import Layer, Precision, Scan
 from ostinato.network import Network
 from ostinato.plan import Device, Plan, PortablePlan, Problem, ranked_plans
-from ostinato.plan.portable import LIBRARY_METHODS
 from ostinato.plan.problem import next_power_of_two
 from ostinato.plan.stepwise import MAX_DIRECT_STEPS
 from ostinato.plan.wavefront import best_chunks
@@ -101,16 +100,10 @@ class Schedule(NamedTuple):
     candidates: list[Candidates]  # for each layer, or for all together if they overlap
     chunks: int = 0  # of time, if they overlap
 
-    @property
-    def launches_a_step(self) -> int:
-        """Of its stepwise scans, with their calls of a library."""
-        stepwise = [
-            (plan, own.problem.directions)
-            for own in self.candidates
-            for plan in own.plans[:1]
-            if isinstance(plan, PortablePlan) and plan.algorithm == "stepwise"
-        ]
-        return sum(len(plan.tiles) * (1 + count * (plan.method in LIBRARY_METHODS)) for plan, count in stepwise)
+    def fits_a_tape(self, steps: int) -> bool:
+        firsts = [(own.plans[0], own.problem.directions) for own in self.candidates if own.plans]
+        launches = sum(plan.launches_a_step(count) for plan, count in firsts if isinstance(plan, PortablePlan))
+        return launches * steps <= MAX_LINES
 
     def plans(self, layers: int) -> tuple[Plan, ...]:
         return tuple(own.plans[0] for own in self.candidates) * (layers if self.chunks else 1)
@@ -138,11 +131,11 @@ class Stack:
 
     @cached_property
     def forward_fits_a_tape(self) -> bool:
-        return self.forward.launches_a_step * self.program.steps <= MAX_LINES
+        return self.forward.fits_a_tape(self.program.steps)
 
     @cached_property
     def backward_fits_a_tape(self) -> bool:
-        return self.backward.launches_a_step * self.program.steps <= MAX_LINES
+        return self.backward.fits_a_tape(self.program.steps)
 
     @property
     def backward_has_one_plan(self) -> bool:

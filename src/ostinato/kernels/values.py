@@ -9,6 +9,10 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
+from ostinato.layer import SECTION_ALIGNMENT
+
+SECTION = tl.constexpr(SECTION_ALIGNMENT)
+
 Value: TypeAlias = tl.tensor  # also a pointer or a scalar
 Values: TypeAlias = tl.tuple
 Fields: TypeAlias = tl.tuple  # a named tuple from the host, such as `Arguments`

@@ -52,6 +52,11 @@ class PortablePlan:
     def family(self) -> str:
         return f"triton {self.algorithm}"
 
+    def launches_a_step(self, directions: int) -> int:
+        """With the calls of a library."""
+        of_a_stage = 1 + directions * (self.method in LIBRARY_METHODS)
+        return len(self.tiles) * of_a_stage if self.algorithm == "stepwise" else 0
+
     def waiting_blocks(self, directions: int) -> int:
         return 1 if self.exchange == "none" else self.teams * self.blocks * directions
 

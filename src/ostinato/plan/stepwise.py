@@ -99,10 +99,11 @@ def _halved_plan(problem: Problem, device: Device) -> PortablePlan:
     (shape,), tile = problem.stages, _whole_rows(problem.hidden_size)
     sizes = shape.product_gates * shape.width, shape.depth
     step = LAUNCH_MICROSECONDS + library_microseconds(problem._replace(precision="half"), device, problem.batch, *sizes)
-    unit_bytes = 6 * (problem.gates + 1) + 4 * problem.extra_values
+    unit_bytes = 6 * (problem.gates + 1) + 4 * problem.extra_values  # fitted to backward steps on an H200
     step += problem.directions * problem.batch * shape.width * unit_bytes / BYTES_PER_MICROSECOND
-    total = problem.steps * (step + max(step, HOST_MICROSECONDS * (1 + 2 * problem.directions))) / 2
+    host = HOST_MICROSECONDS * (1 + 2 * problem.directions)  # a call of cuBLAS costs two launches
+    total = problem.steps * (step + max(step, host)) / 2
     total += 3 * library_microseconds(problem, device, 1, *sizes)  # halving the weights
     total += -gain_of_halving_scan(problem, device) if problem.backward else input_product_microseconds(problem, device)
-    warps = min(16, max(2, tile.units // 256))  # eight elements a thread
+    warps = min(16, max(2, tile.units // 256))  # eight elements a thread; 512 a block was the fastest of those timed
     return PortablePlan("halved", (tile,), warps, 1, False, ceil_div(problem.batch, tile.rows), total)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ostinato.plan.halving import PASS_BYTES_PER_MICROSECOND
+from ostinato.plan.halving import halving_microseconds
 from ostinato.plan.overheads import input_product_microseconds, with_host
 from ostinato.plan.problem import Device, Problem, ceil_div, next_power_of_two
 
@@ -14,6 +14,7 @@ CHUNK = 32  # a block's units, and so one piece of the operand
 MAX_GATES = 4  # a thread holds the sums of two products
 MAX_BLOCKS = 32  # each reads all of h, so the traffic grows with their square
 TABLE_BYTES = 4096  # of shared memory, for the biases and the weights' scales
+LAUNCHES = 5  # halving both matrices and x, clearing the counters, and the scan
 LOADING_MICROSECONDS = 25.0  # halving the weights, and bringing them to shared memory
 
 
@@ -51,10 +52,10 @@ def wide_plans(problem: Problem, device: Device) -> Iterator[WidePlan]:
         if chunks * gates * CHUNK * CHUNK * 2 + TABLE_BYTES > device.shared_bytes:
             continue
         moved_values = problem.gates * ((not fuses_input) + problem.saves) + problem.extra_values
-        step = tiles * (3.6 + 0.11 * chunks + 0.45 * moved_values)  # fitted to 26 timings on an H200
+        step = tiles * (3.6 + 0.11 * chunks + 0.45 * moved_values)  # fitted to 128 to 512 units on an H200
         inputs = input_product_microseconds(problem, device)
         if fuses_input:  # a float32 x is halved first
             size = problem.steps * problem.batch * problem.input_size * (problem.precision == "tf32")
-            inputs = 6 * size / PASS_BYTES_PER_MICROSECOND
+            inputs = halving_microseconds(size)
         total = LOADING_MICROSECONDS + problem.steps * step + inputs
-        yield WidePlan(blocks, teams, tiles, tile_rows, fuses_input, with_host(problem, total, 5, fuses_input))
+        yield WidePlan(blocks, teams, tiles, tile_rows, fuses_input, with_host(problem, total, LAUNCHES, fuses_input))

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
 from ostinato.kernels.hopper.lanes import max_in_row, own_row, row_lane, to_lane_values
-from ostinato.kernels.scaling import TAGGABLE_TOP, WIDE_TOP, scales_for
+from ostinato.kernels.scaling import FULL_TOP, TAGGABLE_TOP, scales_for
 from ostinato.kernels.values import Value, Values
 
 FLOAT16_MAX, BFLOAT16_MAX = (gl.constexpr(torch.finfo(dtype).max) for dtype in (torch.float16, torch.bfloat16))
@@ -72,7 +72,7 @@ def encode(tensors: Values, IS_TAGGED: gl.constexpr, FORMAT: gl.constexpr, PRODU
     peak, inverse = gl.to_tensor(0), gl.to_tensor(0.0)
     if PRODUCT.scaled:
         peak = max_in_row(_largest([_largest(values) for values in chunks]).to(gl.int32, bitcast=True))
-        scale, inverse = scales_for(peak, TAGGABLE_TOP if IS_TAGGED and PRODUCT.tags_exponent else WIDE_TOP)
+        scale, inverse = scales_for(peak, TAGGABLE_TOP if IS_TAGGED and PRODUCT.tags_exponent else FULL_TOP)
         chunks = [_times(values, scale) for values in chunks]
     parts = [_parts(values, IS_TAGGED and not PRODUCT.tags_exponent, FORMAT, PRODUCT) for values in chunks]
     return Encoded(parts, peak, inverse.to(gl.int32, bitcast=True))

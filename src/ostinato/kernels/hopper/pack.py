@@ -11,7 +11,7 @@ from torch import Tensor
 from ostinato.kernels.ahead import await_earlier_and_admit_next
 from ostinato.kernels.constants import Constants
 from ostinato.kernels.launch import Kernel
-from ostinato.kernels.scaling import WIDE_TOP, magnitude, scales_for
+from ostinato.kernels.scaling import FULL_TOP, magnitude, scales_for
 from ostinato.kernels.sweeps.places import of_direction
 from ostinato.kernels.values import Value, Values
 from ostinato.layer import rounded_up
@@ -119,7 +119,7 @@ def _pack_rows(matrices: Values, buffer: Value, program: Value, MATRIX: tl.const
         peak = tl.zeros((ROWS, 1), tl.int32)
         for start in range(0, DEPTH, PASS):
             peak = tl.maximum(peak, tl.max(magnitude(_load_pass(matrix, row, start, MATRIX)), 1, keep_dims=True))
-        scale, inverse = scales_for(peak, WIDE_TOP)
+        scale, inverse = scales_for(peak, FULL_TOP)
         tl.store(packed[1] + first_packed_row + tl.arange(0, ROWS)[:, None], inverse)
     pairs = packed[0] + (first_packed_row + 2 * tl.arange(0, ROWS // 2)[:, None]) * MATRIX.row_values
     for start in range(0, DEPTH, PASS):

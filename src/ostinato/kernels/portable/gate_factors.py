@@ -8,14 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ostinato.kernels.constants import Constants
+from ostinato.kernels.halved_rows import store_halved_factors
 from ostinato.kernels.launch import Kernel
-from ostinato.kernels.scaling import VECTOR, store_halved_factors
-from ostinato.kernels.values import Value, aligned
+from ostinato.kernels.values import SECTION, Value, aligned
 from ostinato.layer import GateFactors
 from ostinato.plan import Device
 from ostinato.plan.problem import ceil_div, next_power_of_two
 
-BLOCK_ELEMENTS = 4096  # or one row, if that is longer
+BLOCK_ELEMENTS = 4096  # 16 a thread, or one row if that is longer
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,7 +40,7 @@ def halve_slots(gradients: Value, scales: Value, height: Value, pitch: Value, RO
     WIDTH: tl.constexpr = ROWS.factors.width
     row, direction = tl.program_id(0) * ROWS.at_once + tl.arange(0, ROWS.at_once)[:, None], tl.program_id(1)
     units = tl.arange(0, ROWS.padded_width)[None, :]
-    rows = gradients + (row.to(tl.int64) * tl.num_programs(1) + direction) * aligned(pitch, VECTOR)
+    rows = gradients + (row.to(tl.int64) * tl.num_programs(1) + direction) * aligned(pitch, SECTION)
     slots = ()
     for slot in tl.static_range(ROWS.slots):
         slots += (tl.load(rows + slot * WIDTH + units, (row < height) & (units < WIDTH), 0),)

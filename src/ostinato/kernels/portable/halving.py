@@ -9,14 +9,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ostinato.kernels.halved_rows import halving_scales
 from ostinato.kernels.interpreter import loop_bound
-from ostinato.kernels.scaling import WIDE_TOP, halving_scales, magnitude, scales_for
+from ostinato.kernels.scaling import FULL_TOP, magnitude, scales_for
 from ostinato.kernels.values import Fields, Value, Values, aligned
 
 HALVE_ROWS, FIND_COLUMN_PEAKS, HALVE_COLUMNS, UNSCALE, ADD_UNSCALED = map(tl.constexpr, range(5))
-TILE_ROWS, TILE_COLUMNS = tl.constexpr(64), tl.constexpr(64)
+TILE_ROWS, TILE_COLUMNS = tl.constexpr(64), tl.constexpr(64)  # no other of five shapes was faster at every pass
 STRIP_ROWS, STRIP_COLUMNS = tl.constexpr(16), tl.constexpr(256)  # where a block goes along whole rows
-ROW_PEAK = tl.constexpr(2.0**WIDE_TOP.value)  # of a halved row's values, within a factor of two
+ROW_PEAK = tl.constexpr(2.0**FULL_TOP.value)  # of a halved row's values, within a factor of two
 
 
 class Matrix(NamedTuple):
@@ -84,7 +85,7 @@ def _halve_columns(source: Fields, halves: Fields, scales: Fields, knows_peaks: 
     values *= tl.load(scales.of_rows + row, is_weighted, 1 / ROW_PEAK) * ROW_PEAK
     peaks = tl.load(scales.column_peaks + column, exists, 0)
     if knows_peaks:
-        factor, inverse = scales_for(peaks, WIDE_TOP)
+        factor, inverse = scales_for(peaks, FULL_TOP)
         _store(halves, row, column, values * factor, ALIGNMENT)
         if tl.program_id(0) < tl.cdiv(halves.width, TILE_COLUMNS):
             tl.store(scales.of_columns + column, inverse * tl.where(scales.scaled_rows > 0, 1 / ROW_PEAK, 1.0), exists)

@@ -1,7 +1,8 @@
 """Products of float32 matrices in float16, which has TF32's precision at half the bytes and twice the rate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -17,6 +18,17 @@ from ostinato.matmul import matmul
 from ostinato.plan import Device
 from ostinato.plan.problem import ceil_div
 from ostinato.product_group import Halved
+
+
+class Matrices(NamedTuple):
+    """A scan's weights, by direction."""
+
+    each: tuple[Tensor, ...]
+    scales: tuple[Tensor, ...] | None = None  # if they are halved
+
+    @classmethod
+    def halved(cls, each: Sequence[Tensor], halve: Callable[[Tensor, Device], Halved], device: Device) -> "Matrices":
+        return cls(*zip(*(halve(matrix, device) for matrix in each), strict=True))
 
 
 @cache

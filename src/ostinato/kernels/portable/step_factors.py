@@ -10,7 +10,7 @@ from torch import Tensor
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.buffers import initial_output, placeholder, write_first_operand
 from ostinato.kernels.portable.copy import COPIED_TILE, copy_weights
-from ostinato.kernels.portable.halving_host import halve_columns, halve_rows, multiply_halved
+from ostinato.kernels.portable.halving_host import Matrices, halve_columns, halve_rows, multiply_halved
 from ostinato.kernels.portable.parts import Part
 from ostinato.kernels.sweeps.stage import matrices_of
 from ostinato.layer import Sweep
@@ -18,13 +18,6 @@ from ostinato.matmul import bind_matmuls, matmul
 from ostinato.plan import Device
 from ostinato.plan.problem import ceil_div
 from ostinato.product_group import Halved
-
-
-class Matrices(NamedTuple):
-    """By direction."""
-
-    each: tuple[Tensor, ...]
-    scales: tuple[Tensor, ...] | None = None  # if they are halved
 
 
 class Operands(NamedTuple):
@@ -40,8 +33,7 @@ def _copy_kernel(part: Part, device: Device) -> Kernel:
 def matrices_for(part: Part, sweep: Sweep, device: Device) -> Matrices:
     stage, matrices = part.stage, matrices_of(part.stage, sweep)
     if part.method == "halved":
-        halved = [halve_columns(own, device) if stage.backward else halve_rows(own, device) for own in matrices]
-        return Matrices(*zip(*halved, strict=True))
+        return Matrices.halved(matrices, halve_columns if stage.backward else halve_rows, device)
     if part.method == "library":
         shape = (part.products_pitch, part.operand.depth)[:: -1 if stage.backward else 1]
         pad = (0, shape[1] - matrices[0].shape[1], 0, shape[0] - matrices[0].shape[0])

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ostinato.kernels.ahead import await_earlier_and_admit_next
+from ostinato.kernels.halved_rows import store_halved
 from ostinato.kernels.interpreter import store_rounded
 from ostinato.kernels.portable.block import (
     Turn,
@@ -17,7 +18,6 @@ from ostinato.kernels.portable.block import (
     suspend,
 )
 from ostinato.kernels.portable.product import add_streamed, by_gate, no_sums, to_published
-from ostinato.kernels.scaling import store_halved
 from ostinato.kernels.sweeps.places import Place, of_direction, own_span
 from ostinato.kernels.sweeps.reduction import real_units
 from ostinato.kernels.values import Fields, Value, Values
@@ -87,7 +87,7 @@ def stepwise_scan(args: Fields, link: Fields, turn: Turn, span: Span, PART: tl.c
     await_earlier_and_admit_next(PART.starts_early)
     where = locate(tl.program_id(0) % PART.tile.blocks, tl.program_id(0) // PART.tile.blocks, PART)
     place = place_of(args, where, own_span(args, where.direction, span, STAGE), turn.first, STAGE)
-    if PART.method != "halved":
+    if PART.method != "halved":  # that one has no product during which they could arrive
         prefetch_sources(args, where, place.row, PART)
     unit_values = STAGE.sweep.unit_values(args, where.direction, where.sequence, where.units, STAGE)
     states = resume(args, link.parked, turn, where, STAGE)

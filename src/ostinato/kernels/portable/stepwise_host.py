@@ -9,9 +9,9 @@ from torch import Tensor
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.block import Turn
 from ostinato.kernels.portable.buffers import new_parked_states
+from ostinato.kernels.portable.halving_host import Matrices
 from ostinato.kernels.portable.parts import Part, parts_of
 from ostinato.kernels.portable.step_factors import (
-    Matrices,
     Operands,
     add_last_product,
     library_multiplier,

@@ -3,13 +3,10 @@
 import triton
 import triton.language as tl
 
+from ostinato.kernels.halved_rows import store_halved_factors
 from ostinato.kernels.interpreter import store_rounded
-from ostinato.kernels.scaling import store_halved_factors
 from ostinato.kernels.sweeps.places import Place, load_vectors, row_start, statistics_of, zeros_over
-from ostinato.kernels.values import Fields, Value, Values
-from ostinato.layer import SECTION_ALIGNMENT
-
-SECTION = tl.constexpr(SECTION_ALIGNMENT)
+from ostinato.kernels.values import SECTION, Fields, Value, Values
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from ostinato.errors import DoesNotFitError
 from ostinato.kernels.constants import Constants
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.buffers import new_parked_states
-from ostinato.kernels.portable.halving_host import halve_rows
+from ostinato.kernels.portable.halving_host import Matrices, halve_rows
 from ostinato.kernels.sweeps.stage import Stage, arguments_of, input_matrices_of, matrices_of, stages_of
 from ostinato.kernels.wide.scan import COUNTER_STRIDE, WARPS, wide_scan
 from ostinato.layer import Layer, Scan, Sweep, rounded_up
@@ -21,8 +21,6 @@ from ostinato.plan import Device, Problem, WidePlan
 from ostinato.plan.problem import next_power_of_two
 from ostinato.plan.wide import CHUNK, TILE_ROWS
 from ostinato.sequences import Span
-
-ByDirection = tuple[Tensor, ...] | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,12 +46,10 @@ class Wide(Constants):
 
 
 class Link(NamedTuple):
-    """The factors in 16 bits, each followed by its scales if it was float32, and the buffers between steps."""
+    """The factors in 16 bits, with scales if they were float32, and the buffers between steps."""
 
-    matrices: ByDirection
-    matrix_scales: ByDirection
-    input_matrices: ByDirection
-    input_matrix_scales: ByDirection
+    matrices: Matrices
+    input_matrices: Matrices | None
     inputs: Tensor | None
     input_scales: Tensor | None
     operands: Tensor  # [tiles, directions, 2, blocks, TILE_ROWS, CHUNK]
@@ -103,9 +99,10 @@ class WideScan(Scan):
         x = sweep.x.view(-1, stage.input_size) if sweep.x is not None and self.fuses_input else None
         shape, is_scaled = (plan.teams * plan.tiles, directions, 2, plan.blocks, TILE_ROWS), self.wide.is_scaled
         inputs, input_scales = halve_rows(x, self.device) if x is not None and is_scaled else (x, None)
+        input_matrices = input_matrices_of(stage, sweep)
         link = Link(
-            *self._in_16_bits(matrices_of(stage, sweep)),
-            *self._in_16_bits(input_matrices_of(stage, sweep)),
+            self._in_16_bits(matrices_of(stage, sweep)),
+            self._in_16_bits(input_matrices) if input_matrices else None,
             inputs,
             input_scales,
             like.new_empty(*shape, CHUNK, dtype=torch.float16 if is_scaled else like.dtype),
@@ -119,8 +116,5 @@ class WideScan(Scan):
             link.counters.zero_()
             launch(span)
 
-    def _in_16_bits(self, matrices: ByDirection) -> tuple[ByDirection, ByDirection]:
-        if matrices is None or not self.wide.is_scaled:
-            return matrices, None
-        values, scales = zip(*(halve_rows(matrix, self.device) for matrix in matrices), strict=True)
-        return values, scales
+    def _in_16_bits(self, matrices: tuple[Tensor, ...]) -> Matrices:
+        return Matrices.halved(matrices, halve_rows, self.device) if self.wide.is_scaled else Matrices(matrices)

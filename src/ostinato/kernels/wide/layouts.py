@@ -1,7 +1,7 @@
 """How a tile's tensors lie over eight warps, each of which has 16 rows.
 
-`wgmma` gives a row to four lanes. They would reach only half a line of memory with one instruction, and L2 serves
-half a line no faster than a whole one. So wherever rows meet memory, eight lanes share each.
+`wgmma` gives a row to four lanes, which reach only half a line of memory with one instruction. So wherever rows meet
+memory, eight lanes share each.
 """
 
 from triton.experimental import gluon
@@ -11,6 +11,7 @@ from ostinato.kernels.values import Value
 from ostinato.plan import wide
 
 ROWS, CHUNK = gl.constexpr(wide.TILE_ROWS), gl.constexpr(wide.CHUNK)
+RESULT_VECTOR, OPERAND_VECTOR = gl.constexpr(4), gl.constexpr(8)  # 16 bytes of float32, and of 16-bit values
 
 
 @gluon.constexpr_function
@@ -25,11 +26,11 @@ def tile_layout(lanes: int, vector: int, width: int) -> gl.DistributedLinearLayo
     return gl.DistributedLinearLayout(registers, lane_bases, [[16, 0], [32, 0], [64, 0]], [], [ROWS.value, width])
 
 
-CELL = gl.constexpr(tile_layout(8, 4, wide.CHUNK))
-RESULT = gl.constexpr(tile_layout(4, 4, wide.CHUNK))
-OPERAND = gl.constexpr(tile_layout(4, 8, wide.CHUNK))
-TWO_CHUNKS = gl.constexpr(tile_layout(8, 8, 2 * wide.CHUNK))
-TWO_OPERANDS = gl.constexpr(tile_layout(4, 8, 2 * wide.CHUNK))
+CELL = gl.constexpr(tile_layout(8, RESULT_VECTOR, wide.CHUNK))
+RESULT = gl.constexpr(tile_layout(4, RESULT_VECTOR, wide.CHUNK))
+OPERAND = gl.constexpr(tile_layout(4, OPERAND_VECTOR, wide.CHUNK))
+TWO_CHUNKS = gl.constexpr(tile_layout(8, OPERAND_VECTOR, 2 * wide.CHUNK))
+TWO_OPERANDS = gl.constexpr(tile_layout(4, OPERAND_VECTOR, 2 * wide.CHUNK))
 SCALES = gl.constexpr(tile_layout(4, 1, 4))
 
 

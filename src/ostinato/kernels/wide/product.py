@@ -14,7 +14,9 @@ from ostinato.kernels.wide.layouts import (
     CELL,
     CHUNK,
     OPERAND,
+    OPERAND_VECTOR,
     RESULT,
+    RESULT_VECTOR,
     ROWS,
     SCALES,
     TWO_CHUNKS,
@@ -23,7 +25,8 @@ from ostinato.kernels.wide.layouts import (
     row_numbers,
 )
 
-# Chunks in flight, at 8 registers each. The second product has fewer to spare, since the first one's sums wait.
+# Chunks in flight, at 8 registers each; nearby counts timed the same on an H200.
+# The second product has fewer to spare, since the first one's sums wait.
 INPUTS_AHEAD, OUTPUTS_AHEAD = gl.constexpr(12), gl.constexpr(6)
 
 
@@ -44,11 +47,11 @@ def stage_weights(matrix: Value, DEPTH: gl.constexpr, PITCH: gl.constexpr, WIDE:
         matrix.dtype.element_ty, (CHUNKS, RESULTS, CHUNK), gl.NVMMASharedLayout(2 * CHUNK, 16, rank=2)
     )
     result = gl.arange(0, RESULTS, gl.SliceLayout(1, LAYOUT))[:, None]
-    gate, unit = result // CHUNK, gl.program_id(0) * CHUNK + _column_at(result % CHUNK, 4)
+    gate, unit = result // CHUNK, gl.program_id(0) * CHUNK + _column_at(result % CHUNK, RESULT_VECTOR)
     rows = matrix + (gate * WIDE.stage.width + unit) * PITCH
     has_row = (gate < WIDE.stage.cell.gates) & (unit < WIDE.stage.width)
     for chunk in range(CHUNKS):
-        depth = chunk * CHUNK + _column_at(gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :], 8)
+        depth = chunk * CHUNK + _column_at(gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :], OPERAND_VECTOR)
         weights.index(chunk).store(gl.load(rows + depth, has_row & (depth < DEPTH), 0))
     return weights
 
@@ -65,18 +68,18 @@ def _no_sums(WIDE: gl.constexpr) -> Value:
 
 @gluon.jit
 def _add_chunk(
-    sums: Value, chunk: Value, weights: Value, first: Value, INDEX: gl.constexpr, WIDE: gl.constexpr
+    sums: Value, chunk: Value, weights: Value, hidden_zero: Value, INDEX: gl.constexpr, WIDE: gl.constexpr
 ) -> Value:
     """It leaves one product in flight, until the last.
 
-    `first` is zero. Were that known, every chunk's descriptor would be made before the time loop and take registers.
+    Were the zero not hidden, every chunk's descriptor would be made before the time loop and take registers.
     """
     IS_LAST: gl.constexpr = weights.shape[0] - 1 == INDEX
     operand = chunk.reshape(ROWS, 4, 4, 2).permute(0, 2, 1, 3).reshape(ROWS, CHUNK)
     operand = gl.convert_layout(
         operand, gl.DotOperandLayout(0, _sums_layout(WIDE.padded_gates), 2), assert_trivial=True
     )
-    factor = weights.index(first + INDEX).permute((1, 0))
+    factor = weights.index(hidden_zero + INDEX).permute((1, 0))
     sums = warpgroup_mma(operand, factor, sums, use_acc=INDEX > 0, is_async=not IS_LAST)
     if not IS_LAST:
         ptx.await_earlier_products()
@@ -109,12 +112,12 @@ def multiply_rows(
 ) -> Value:
     """`pairs` has the first chunks."""
     CHUNKS: gl.constexpr = weights.shape[0]
-    first, sums = ptx.unforeseen_zero(), _no_sums(WIDE)
+    hidden_zero, sums = ptx.unforeseen_zero(), _no_sums(WIDE)
     for index in gl.static_range(CHUNKS):
         if index % 2 == 0:
             pair = split_columns(gl.convert_layout(pairs[index // 2], TWO_OPERANDS), 2)
             pairs += load_pairs(rows, has_row, DEPTH, index + INPUTS_AHEAD, 2)
-        sums = _add_chunk(sums, pair[index % 2], weights, first, index, WIDE)
+        sums = _add_chunk(sums, pair[index % 2], weights, hidden_zero, index, WIDE)
     return sums
 
 
@@ -150,7 +153,7 @@ def _shares_of_largest(scales: Values) -> Values:
 @gluon.jit
 def multiply_chunks(weights: Value, operand: Value, scales: Value, WIDE: gl.constexpr) -> Values:
     """The sums, and the scale of each row's. Given `scales`, each chunk is brought to that of its row's largest."""
-    first, sums, largest = ptx.unforeseen_zero(), _no_sums(WIDE), 1.0
+    hidden_zero, sums, largest = ptx.unforeseen_zero(), _no_sums(WIDE), 1.0
     if WIDE.is_scaled:
         fours = _load_scales(scales, WIDE.blocks)
     chunks = _load_chunks(operand, 0, OUTPUTS_AHEAD, WIDE)
@@ -162,7 +165,7 @@ def multiply_chunks(weights: Value, operand: Value, scales: Value, WIDE: gl.cons
         if WIDE.is_scaled:
             share = gl.gather(shares[index // 4], gl.full((ROWS, 1), index % 4, gl.int32, SCALES), 1)
             chunk *= gl.convert_layout(share, OPERAND, assert_trivial=True)
-        sums = _add_chunk(sums, chunk, weights, first, index, WIDE)
+        sums = _add_chunk(sums, chunk, weights, hidden_zero, index, WIDE)
         if index % 2 == 1:
             chunks += _load_chunks(operand, index - 1 + OUTPUTS_AHEAD, 2, WIDE)
     return sums, largest

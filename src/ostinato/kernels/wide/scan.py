@@ -18,7 +18,7 @@ from ostinato.kernels import ptx
 from ostinato.kernels.ahead import prefetch
 from ostinato.kernels.launch import block_barrier
 from ostinato.kernels.portable.block import Turn, Where, load_sources, place_of, resume, suspend
-from ostinato.kernels.scaling import WIDE_TOP, row_peaks, scales_for
+from ostinato.kernels.scaling import FULL_TOP, row_peaks, scales_for
 from ostinato.kernels.sweeps.places import Place, enter, nearest_row, of_direction, own_span, rows_in_steps
 from ostinato.kernels.values import Fields, Value, Values
 from ostinato.kernels.wide.layouts import CELL, CHUNK, ROWS, column_numbers, row_numbers
@@ -64,7 +64,7 @@ def _publish(link: Fields, where: Where, output: Value, number: Value, WIDE: gl.
     line = _first_line(where, number, WIDE) + where.block * ROWS + row_numbers(CELL)
     is_real = where.units < WIDE.stage.width
     if WIDE.is_scaled:
-        factor, inverse = scales_for(row_peaks((output,), is_real), WIDE_TOP)
+        factor, inverse = scales_for(row_peaks((output,), is_real), FULL_TOP)
         gl.store(link.scales + line, inverse)
         output *= factor
     gl.store(link.operands + line * CHUNK + column_numbers(CELL), gl.where(is_real, output, 0.0))
@@ -155,16 +155,16 @@ def _step_tile(
 @gluon.jit
 def _hold(args: Fields, link: Fields, where: Where, WIDE: gl.constexpr) -> Held:
     STAGE: gl.constexpr = WIDE.stage
-    weights = stage_weights(of_direction(link.matrices, where.direction), STAGE.width, WIDE.matrix_pitch, WIDE)
+    weights = stage_weights(of_direction(link.matrices.each, where.direction), STAGE.width, WIDE.matrix_pitch, WIDE)
     biases = _tabulate(STAGE.sweep.unit_values(args, where.direction, where.sequence, where.units, STAGE))
     scales, input_weights, input_scales = biases, weights, biases  # a tuple cannot return None
     if WIDE.is_scaled:
-        scales = _tabulate_scales(link.matrix_scales, where, STAGE)
+        scales = _tabulate_scales(link.matrices.scales, where, STAGE)
     if STAGE.input_size:
-        matrix = of_direction(link.input_matrices, where.direction)
+        matrix = of_direction(link.input_matrices.each, where.direction)
         input_weights = stage_weights(matrix, STAGE.input_size, WIDE.input_pitch, WIDE)
         if WIDE.is_scaled:
-            input_scales = _tabulate_scales(link.input_matrix_scales, where, STAGE)
+            input_scales = _tabulate_scales(link.input_matrices.scales, where, STAGE)
     fence_async_shared()
     block_barrier()
     return Held(weights, scales, input_weights, input_scales, biases)
