@@ -10,7 +10,7 @@ from ostinato.choice import Choice
 from ostinato.engine import phases, run
 from ostinato.nn import familiar
 from ostinato.tape import RUNS_BEFORE_RECORDING
-from support.cases import Case, Trial, assert_identical, check
+from support.cases import Case, Trial, check
 from support.standard import DEVICE, facts_of
 
 IN_THE_SCAN = Choice("stepwise", False, lambda problem, plan: plan.method == "halved")
@@ -21,7 +21,7 @@ both_ways = pytest.mark.parametrize("choice", [IN_THE_SCAN, AFTER_THE_SCAN], ids
 
 @pytest.fixture(autouse=True)
 def halved_gradients(monkeypatch):
-    """Halve at any size, and on a CPU, which has no TF32. Yields the weight gradients that were made that way."""
+    """Halve at any size, and on a CPU, which has no TF32. Gives the weight gradients that were made that way."""
     from ostinato.kernels.portable import halving_host
 
     made, multiply = [], halving_host.multiply_transposed
@@ -77,10 +77,13 @@ def test_a_huge_sequence_without_a_gradient_does_not_drown_the_others(choice):
 
 
 @both_ways
-def test_replays_repeat_the_first_run(choice):
-    trial = Trial(replace(ODD, cell="gru", batch=3, bidirectional=True))
-    first, *later = (trial.run(choice) for _ in range(RUNS_BEFORE_RECORDING + 2))
-    assert_identical(later[-1], first)
+def test_a_replay_halves_the_values_that_it_is_given(choice, halved_gradients):
+    case = replace(ODD, cell="gru", batch=3, bidirectional=True)
+    for _ in range(RUNS_BEFORE_RECORDING + 1):
+        Trial(case).run(choice)
+    halved_gradients.clear()
+    check(replace(case, seed=1, gradient_scale=1e-20), choice)
+    assert not halved_gradients, "the call was not replayed"
 
 
 def test_per_sample_gradients_add_up():

@@ -34,6 +34,19 @@ def test_copying_changes_neither_the_result_nor_its_neighbours(rows, width, dept
     assert out._base.isnan().sum() == 2 * margin * rows
 
 
+@pytest.mark.parametrize("transpose_right", [False, True])
+@pytest.mark.parametrize("copies", [False, True])
+def test_bound_products_read_their_left_factors_afresh(transpose_right, copies, monkeypatch):
+    monkeypatch.setattr(matmul, "_repays_transposing", lambda *arguments: copies)
+    torch.manual_seed(0)
+    out, lefts, right = torch.empty(3, 8), torch.empty(2, 3, 8), torch.randn(8, 8)
+    products = matmul.bind_matmuls(out, lefts.unbind(), right, "tf32", transpose_right)
+    for turn in (0, 1, 0):
+        lefts.normal_()
+        products[turn]()
+        torch.testing.assert_close(out, lefts[turn] @ (right.T if transpose_right else right))
+
+
 @pytest.mark.parametrize(
     ("rows", "width", "depth", "turns"),
     [(1536, 384, 20_000, True), (384, 1536, 20_000, False), (1536, 384, 500, False), (768, 192, 10**6, False)],

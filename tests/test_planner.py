@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from ostinato.plan import HopperPlan, PortablePlan, Problem, RowPlan, WidePlan, ranked_plans, wide
 from ostinato.plan.geometry import TILE_ROWS
+from ostinato.plan.halving import repays_halving
 from support.design import OPTIONS, kernel_cases
 from support.forcing import compiled_part
 from support.variants import DEVICES, FAMILIES
@@ -113,6 +114,25 @@ def test_only_a_wide_batch_gets_the_wide_scan_and_halved_gradients(batch, is_wid
     forward, backward = (Problem(4, 2, 400, 400, 0, 1, "tf32", own, batch, 128) for own in (False, True))
     assert (ranked_plans(forward, H100)[0].family == "hopper wide") == is_wide
     assert (getattr(ranked_plans(backward, H100)[0], "method", None) == "halved") == is_wide
+
+
+@pytest.mark.parametrize(
+    ("sizes", "precision", "device", "rows", "repays"),
+    [
+        ((1200, 1200), "tf32", "sm_90", 10_000, True),
+        ((1200, 1200), "tf32", "sm_90", 100, False),
+        ((128, 128), "tf32", "sm_90", 10**6, False),
+        ((1200, 1200), "exact", "sm_90", 10_000, False),
+        ((1200, 1200), "tf32", "gfx942", 10_000, False),
+        ((0, 1200), "tf32", "sm_90", 10**6, False),
+        ((1200, 5000), "tf32", "sm_90", 10_000, False),
+    ],
+    ids=["large", "few rows", "narrow", "TF32 off", "AMD", "no input matrix", "too wide for a block"],
+)
+def test_gate_gradients_are_halved_after_a_scan_only_where_that_is_allowed_and_pays(
+    sizes, precision, device, rows, repays
+):
+    assert repays_halving(Problem(4, 2, *sizes, 0, 1, precision, True, 100, 128), DEVICES[device], rows) == repays
 
 
 def test_only_inference_gives_up_speed_to_avoid_storing_large_input_products():

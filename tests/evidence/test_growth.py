@@ -28,7 +28,8 @@ def peak_bytes(case, choice):
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", FAMILIES, ids=str)
 def test_ten_times_the_steps_or_the_batch_take_at_most_ten_times_the_memory(variant):
-    case = standard_case(variant, "exact", steps=40)  # with TF32, odd sizes get padded copies from some size on
+    # With TF32, odd sizes get padded copies from some size on. The wide scan needs TF32, and its calls make none.
+    case = standard_case(variant, variant.nearest_precision("exact"), steps=40)
     base = peak_bytes(case, variant.choice)
     for larger in (replace(case, steps=10 * case.steps), replace(case, batch=10 * case.batch)):
         assert base < peak_bytes(larger, variant.choice) <= 10 * base + SCRATCH_BYTES
