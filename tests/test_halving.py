@@ -12,6 +12,7 @@ from ostinato.nn import familiar
 from ostinato.tape import RUNS_BEFORE_RECORDING
 from support.cases import Case, Trial, check
 from support.standard import DEVICE, facts_of
+from support.user_cells import CellCase, CellTrial
 
 IN_THE_SCAN = Choice("stepwise", False, lambda problem, plan: plan.method == "halved")
 AFTER_THE_SCAN = Choice("stepwise", False, lambda problem, plan: plan.method == "library")
@@ -46,12 +47,43 @@ def halved_gradients(monkeypatch):
 )
 def test_against_the_oracle(options, choice, halved_gradients):
     check(case := replace(ODD, **options), choice)
-    assert len(halved_gradients) == 2 * case.layers * (1 + case.bidirectional)
+    assert len(halved_gradients) == (1 + (case.cell == "gru")) * case.layers * (1 + case.bidirectional)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        CellCase("lopsided", layout="packed", reverse=True),
+        CellCase("peephole_lstm", layout="both", zoneout=0.3, recurrent_dropout=0.3, all_states=True),
+        CellCase("layer_norm_lstm", bidirectional=True, batch_first=True, bias=False),
+    ],
+    ids=str,
+)
+def test_written_cells(case, halved_gradients):
+    CellTrial(replace(case, tf32=True, steps=4, device=DEVICE)).check(IN_THE_SCAN)
+    assert halved_gradients
+
+
+def test_rows_too_far_apart_for_cublas_are_copied(monkeypatch):
+    from ostinato.kernels.portable import step_factors
+
+    monkeypatch.setattr(step_factors, "MAX_PITCH", 0)
+    monkeypatch.setattr(step_factors, "factor_values", None)
+    check(replace(ODD, layout="resets", batch_first=True, steps=5), IN_THE_SCAN)
+
+
+def test_a_non_finite_gradient_stops_at_a_reset():
+    trial = Trial(replace(ODD, batch=3))
+    resets = torch.zeros(ODD.steps, 3, dtype=torch.bool, device=DEVICE)
+    resets[2], trial.dy[3] = True, torch.nan
+    with trial.settings(IN_THE_SCAN):
+        (dx,) = torch.autograd.grad(trial.module(x := trial.x.detach().requires_grad_(), resets=resets)[0], x, trial.dy)
+    assert dx[:2].isfinite().all() and dx[2:].isnan().all()
 
 
 def test_a_projection_keeps_its_own_gradient_in_float32(halved_gradients):
     check(replace(ODD, proj_size=11), AFTER_THE_SCAN)
-    assert len(halved_gradients) == 2
+    assert len(halved_gradients) == 1
 
 
 def test_without_an_input_matrix_only_the_scan_halves(halved_gradients):
@@ -118,6 +150,21 @@ def test_each_row_and_column_keeps_its_own_range():
     halved, out, sums = halve_rows(left * rows, device), torch.empty_like(tall), torch.empty_like(left[0])
     multiply_halved(out, halved, halve_columns(right * columns, device), device, accumulate=False)
     assert relative_error(out / columns / rows, left.double() @ right.double()) < limit
-    multiply_transposed(out := torch.empty_like(right), halved, tall / rows * columns, device, [sums])
+    multiply_transposed([out := torch.empty_like(right)], halved, [tall / rows * columns], device, [sums])
     assert relative_error(out / columns, left.double().T @ tall.double()) < limit
     assert relative_error(sums, (left.double() * rows).sum(0)) < limit
+
+
+@pytest.mark.parametrize("unsampled", [1.0, 15.0, 1e3, 1e30, torch.inf])
+def test_guessed_peaks_are_mended_where_they_were_too_low(unsampled, monkeypatch):
+    from ostinato.kernels.portable import halving_host
+
+    monkeypatch.setattr(halving_host, "LEAST_SAMPLED_VALUES", 0)
+    monkeypatch.setattr(halving_host, "BLOCKS_A_PROCESSOR", 0)  # so that a block takes several tiles
+    torch.manual_seed(0)
+    matrix = torch.randn(200, 136, device=DEVICE)  # only the first 64 rows are sampled
+    matrix[:64, 3], matrix[199, 70], matrix[:, 135] = 0, unsampled * matrix[:64, 70].abs().max(), 0
+    values, scales = halving_host.halve_columns(matrix, facts_of(DEVICE))
+    restored, peaks = values.float() * scales, matrix.abs().amax(0)
+    is_close = (restored - matrix).abs() <= matrix.abs() * 2**-11 + peaks * 2**-34
+    assert (is_close | (restored == matrix)).all()

@@ -39,12 +39,12 @@ def test_copying_changes_neither_the_result_nor_its_neighbours(rows, width, dept
 def test_bound_products_read_their_left_factors_afresh(transpose_right, copies, monkeypatch):
     monkeypatch.setattr(matmul, "_repays_transposing", lambda *arguments: copies)
     torch.manual_seed(0)
-    out, lefts, right = torch.empty(3, 8), torch.empty(2, 3, 8), torch.randn(8, 8)
-    products = matmul.bind_matmuls(out, lefts.unbind(), right, "tf32", transpose_right)
-    for turn in (0, 1, 0):
-        lefts.normal_()
-        products[turn]()
-        torch.testing.assert_close(out, lefts[turn] @ (right.T if transpose_right else right))
+    out, like, right = torch.empty(3, 8), torch.empty(3, 8), torch.randn(8, 8)
+    multiply = matmul.bind_matmul(out, like, right, "tf32", transpose_right)
+    for rows in (3, 2):
+        rest = out[rows:].clone()
+        multiply(left := torch.randn(rows, 8))
+        torch.testing.assert_close(out, torch.cat([left @ (right.T if transpose_right else right), rest]))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ USES = ("training", "eval mode", "states only", "retained graph", "frozen input"
 
 def without_tapes(monkeypatch, calls):
     with monkeypatch.context() as patch:
-        patch.setattr(tape.Tapes, "run", lambda self, function, *arguments: function(*arguments))
+        patch.setattr(tape.Tapes, "run", lambda self, function, *arguments, kind: function(*arguments))
         return calls()
 
 
@@ -92,3 +92,15 @@ def test_a_call_with_too_many_launches_for_a_tape_is_never_recorded(steps, is_re
         for _ in range(tape.RUNS_BEFORE_RECORDING + 1):
             trial.run(choice)
     assert recorder.call_count == 2 * is_recorded
+
+
+def test_packed_calls_are_recorded_only_if_their_lengths_repeat():
+    choice = Choice("stepwise", False, lambda problem, plan: True)
+    trials = [Trial(Case("tanh", steps=2, layout="packed", lengths=(2, 1, last), device=DEVICE)) for last in (1, 2)]
+    with mock.patch.object(tape, "Recorder", wraps=tape.Recorder) as recorder:
+        for trial in trials * tape.RUNS_BEFORE_RECORDING:
+            trial.run(choice)
+        assert not recorder.called
+        for _ in range(tape.RUNS_BEFORE_RECORDING):
+            trial.run(choice)
+    assert recorder.call_count == 2

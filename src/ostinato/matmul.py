@@ -5,7 +5,7 @@ call would change other threads' results. So on NVIDIA GPUs this calls the cuBLA
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from ostinato.tape import Fresh, bind_addresses
 # From cuBLAS's library_types.h and cublas_api.h.
 DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
 COMPUTE_TYPES = {"half": 68, "exact": 69, "tf32": 77}  # 32F, 32F_PEDANTIC, 32F_FAST_TF32
+MAX_PITCH = 2**31 - 1  # it takes sizes as ints
 DEFAULT_ALGORITHM, NO_REDUCED_PRECISION_REDUCTION = -1, 16
 ZERO, ONE = ctypes.pointer(ctypes.c_float(0)), ctypes.pointer(ctypes.c_float(1))
 
@@ -97,25 +98,29 @@ def matmul(
     transposes, gain = (transpose_left, transpose_right), multiplies * GAIN_PER_MULTIPLY[precision]
     pads = _worthwhile_pads((out, left, right), transposes, gain) if gain > COST_PER_COPY and out.dim() == 2 else None
     if pads is None:
-        _bind(out, left, right, precision, transposes, accumulate)()
+        _multiply(out, left, right, precision, transposes, accumulate)
         return
     left, right = (torch.constant_pad_nd(m, pad) if pad else m for m, pad in zip((left, right), pads[1:], strict=True))
     if pads[0] is None:
-        _bind(out, left, right, precision, transposes, accumulate)()
+        _multiply(out, left, right, precision, transposes, accumulate)
         return
     rows, width = out.shape
     result = out.new_empty(rows + pads[0][3], width + pads[0][1])
-    _bind(result, left, right, precision, transposes, False)()
+    _multiply(result, left, right, precision, transposes, False)
     (out.add_ if accumulate else out.copy_)(result[:rows, :width])
 
 
-def bind_matmuls(
-    out: Tensor, lefts: Sequence[Tensor], right: Tensor, precision: Precision, transpose_right: bool
-) -> list[Callable[[], object]]:
-    """`matmul` for each of some left factors, to be repeated at the least cost to the host. All must be aligned."""
+def bind_matmul(
+    out: Tensor, like: Tensor, right: Tensor, precision: Precision, transpose_right: bool
+) -> Callable[[Tensor], None]:
+    """`matmul` as a function of the left factor, to be repeated at the least cost to the host.
+
+    All must be aligned. A left factor has the width and pitch of `like`, and may be lower than `out`.
+    """
     if not transpose_right and _repays_transposing(right, precision, out.numel() * len(right)):
         right, transpose_right = right.T.contiguous(), True
-    return [_bind(out, left, right, precision, (False, transpose_right), False) for left in lefts]
+    multiply = _bind(out, like, right, precision, (False, transpose_right), False)
+    return lambda left: multiply(left.shape[0], left)
 
 
 def _repays_transposing(matrix: Tensor, precision: Precision, multiplies: int) -> bool:
@@ -147,33 +152,43 @@ def _worthwhile_pads(
     return pads if 0 < cost < gain else None
 
 
-def _multiply_in_pytorch(out: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> None:
+def _multiply(
+    out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
+) -> None:
+    _bind(out, left, right, precision, transposes, accumulate)(out.shape[-2], left)
+
+
+def _multiply_in_pytorch(
+    out: Tensor, right: Tensor, transposes: tuple[bool, bool], accumulate: bool, rows: int, left: Tensor
+) -> None:
     if out.is_meta:  # the conversions below would count as memory
         return
-    left, right = left.to(out.dtype), right.to(out.dtype)
+    left, right = (
+        (own.mT if turns else own).to(out.dtype) for own, turns in zip((left, right), transposes, strict=True)
+    )
     if out.dim() == 2:
-        torch.addmm(out, left, right, beta=int(accumulate), out=out)
+        torch.addmm(out[:rows], left, right, beta=int(accumulate), out=out[:rows])
     else:
         out.baddbmm_(left, right.expand(len(out), -1, -1), beta=int(accumulate))
 
 
 def _bind(
-    out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
-) -> Callable[[], object]:
-    transpose_left, transpose_right = transposes
+    out: Tensor, like: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
+) -> Callable[[int, Tensor], None]:
+    """A function of the result's height and the left factor."""
     if not (out.is_cuda and out.dtype in DATA_TYPES and torch.version.cuda):
-        left, right = left.mT if transpose_left else left, right.T if transpose_right else right
-        return partial(_multiply_in_pytorch, out, left, right, accumulate)
-    (*batch, rows, width), depth = out.shape, left.shape[-2 if transpose_left else -1]
+        return partial(_multiply_in_pytorch, out, right, transposes, accumulate)
+    transpose_left, transpose_right = transposes
+    (*batch, _, width), depth = out.shape, like.shape[-2 if transpose_left else -1]
 
-    def described(matrix: Tensor) -> tuple[Any, ...]:
+    def layout(matrix: Tensor) -> tuple[int, ...]:
         spacing = [matrix.stride(0) if matrix.dim() == 3 else 0 for _ in batch]
-        return matrix, DATA_TYPES[matrix.dtype], max(matrix.stride(-2), matrix.shape[-1]), *spacing
+        return DATA_TYPES[matrix.dtype], max(matrix.stride(-2), matrix.shape[-1]), *spacing
 
     # cuBLAS is column-major: it computes the transpose of the result from the operands in the other order.
     arguments = (
         Fresh(_handle),
-        *(transpose_right, transpose_left, width, rows, depth, ONE, *described(right), *described(left)),
-        *(ONE if accumulate else ZERO, *described(out), *batch, COMPUTE_TYPES[precision], DEFAULT_ALGORITHM),
+        *(transpose_right, transpose_left, width, ..., depth, ONE, right, *layout(right), ..., *layout(like)),
+        *(ONE if accumulate else ZERO, out, *layout(out), *batch, COMPUTE_TYPES[precision], DEFAULT_ALGORITHM),
     )
     return bind_addresses(_gemm(bool(batch)), arguments)

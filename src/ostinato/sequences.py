@@ -79,6 +79,13 @@ class Sequences(NamedTuple):
             return Rows(span.first * self.batch, span.steps * self.batch)
         return Rows(span.first, span.steps, self.batch, self.batch_stride)
 
+    def at_step(self, matrix: Tensor, step: int, multiple: int) -> Tensor:
+        """A view of one step's rows. In packed data, later rows fill it up to a multiple, or to the batch."""
+        rows = self.rows_in(Span(step, 1))
+        if self.host_offsets:
+            rows = Rows(rows.first, min(rows.length + -rows.length % multiple, self.batch, self.rows - rows.first))
+        return rows.of(matrix).flatten(0, -2)
+
     def coordinates(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """The step and the sequence of every row."""
         row = torch.arange(self.rows, device=device)

@@ -5,7 +5,7 @@ what one run did (allocations, PyTorch operations, kernel launches and cuBLAS ca
 function. It holds no data: each replay allocates afresh and reads the tensors that it is given.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -183,14 +183,20 @@ def _resolved(value: Any) -> Any:
     return value() if type(value) is Fresh else value.data_ptr() if isinstance(value, Tensor) else value
 
 
-def bind_addresses(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[[], None]:
-    """A call of a C function that a tape sees. It may be repeated while the stream stays the same."""
-    values, recorder = [value if type(value) is int else _resolved(value) for value in arguments], current_recorder()
+def bind_addresses(function: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., None]:
+    """A call of a C function that a tape sees. It may be repeated while the stream stays the same.
 
-    def call() -> None:  # it keeps the tensors alive
+    Each call gives the arguments that are `...` here.
+    """
+    given, values = list(arguments), [value if type(value) is int else _resolved(value) for value in arguments]
+    open_places, recorder = [place for place, value in enumerate(arguments) if value is ...], current_recorder()
+
+    def call(*late: Any) -> None:  # it keeps the tensors alive
+        for place, value in zip(open_places, late, strict=True):
+            given[place], values[place] = value, _resolved(value)
         function(*values)
         if recorder:
-            recorder.note(function, arguments)
+            recorder.note(function, tuple(given))
 
     return call
 
@@ -210,12 +216,14 @@ class Tapes:
         self.replays: list[Callable[..., Any]] = []
         self.plain_runs = 0
         self.recordings = 0
+        self.last_kind: object = None
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, function: Callable[..., Any], *arguments: Any, kind: object = None) -> Any:
+        """`kind` is what may differ in every call. Only one that has come several times running is recorded."""
         for replay in self.replays:
             if (result := replay(*arguments)) is not NotImplemented:
                 return result
-        self.plain_runs += 1
+        self.plain_runs, self.last_kind = 1 + (self.plain_runs if kind == self.last_kind else 0), kind
         if self.plain_runs <= RUNS_BEFORE_RECORDING or self.recordings >= MAX_TAPES:
             return function(*arguments)
         self.plain_runs, self.recordings = 0, self.recordings + 1

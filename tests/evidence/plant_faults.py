@@ -158,6 +158,20 @@ FAULTS = [
         "tests/test_halving.py::test_a_huge_sequence_without_a_gradient_does_not_drown_the_others",
     ),
     Fault(
+        "a peak that was guessed too low is not mended",
+        "kernels/portable/halving_host.py",
+        "[*jobs, halving.MEND_COLUMNS]",
+        "jobs",
+        "tests/test_halving.py::test_guessed_peaks_are_mended_where_they_were_too_low",
+    ),
+    Fault(
+        "a halved product passes through a reset",
+        "kernels/portable/stepwise.py",
+        "tl.where(of_row == 0, 0.0, product)",
+        "product",
+        "tests/test_halving.py::test_a_non_finite_gradient_stops_at_a_reset",
+    ),
+    Fault(
         "skipped padding is not cleared",
         "kernels/sweeps/ragged.py",
         "range(span.steps, args.steps)",

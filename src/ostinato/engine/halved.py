@@ -1,13 +1,12 @@
 """The backward products of a large float32 layer, from gate gradients that are `GateFactors`."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
-import torch
 from torch import Tensor
 
 from ostinato.engine.call import LayerGradients
 from ostinato.layer import Layer, rounded_up
-from ostinato.matmul import section
 from ostinato.network import Weights
 from ostinato.plan import Device
 from ostinato.product_group import Halved
@@ -19,10 +18,11 @@ def new_scales(layer: Layer, slots: Tensor) -> Tensor:
 
 def gate_factor(layer: Layer, given: LayerGradients, kind: str, direction: int) -> Halved:
     """The left factor for the gradient of a weight or bias of this kind."""
+    from ostinato.kernels.portable.gate_factors import factor_values
+
     assert given.scales is not None
-    index, pitch = layer.gate_factors.index_for(kind), layer.gate_factors.pitch
-    values = section(given.slots.view(torch.float16), direction, index * pitch, pitch)
-    return Halved(values, given.scales[direction, index, : len(values)])
+    values = factor_values(given.slots, layer.gate_factors, kind, direction)
+    return Halved(values, given.scales[direction, layer.gate_factors.index_for(kind), : len(values)])
 
 
 def halved_after_scan(layer: Layer, given: LayerGradients, device: Device) -> LayerGradients:
@@ -53,18 +53,18 @@ def weight_gradients(
 ) -> dict[str, Tensor]:
     """The wanted `kinds` of matrix and bias. `operands` has what each of the two matrices multiplied.
 
-    A bias's gradient comes with the first product that has its factor.
+    Those that have the same left factor come from one product.
     """
     from ostinato.kernels.portable.halving_host import multiply_transposed
 
-    found = {kind: given.slots.new_empty(layer.gate_size) for kind in kinds if kind not in operands}
-    index_for, unsummed = layer.gate_factors.index_for, list(found)
-    for kind, operand in operands.items():
-        biases = [bias for bias in unsummed if index_for(bias) == index_for(kind)]
-        unsummed = [bias for bias in unsummed if bias not in biases]
-        if kind in kinds or biases:
-            right = operand if kind in kinds else operand[:, :1]  # a frozen matrix's gradient is dropped
-            found[kind] = right.new_empty(layer.gate_size, right.shape[1])
-            left, sums = gate_factor(layer, given, kind, direction), [found[bias] for bias in biases]
-            multiply_transposed(found[kind], left, right, device, sums)
+    found: dict[str, Tensor] = {}
+    index_for, new_empty = layer.gate_factors.index_for, given.slots.new_empty
+    for _, [*own] in groupby(sorted(kinds, key=index_for), index_for):
+        rights = {kind: operands[kind] for kind in own if kind in operands}
+        rights = rights or {"dropped": operands["weight_hh"][:, :1]}  # the biases of frozen matrices need one too
+        matrices = {kind: new_empty(layer.gate_size, right.shape[1]) for kind, right in rights.items()}
+        biases = {kind: new_empty(layer.gate_size) for kind in own if kind not in operands}
+        left = gate_factor(layer, given, own[0], direction)
+        multiply_transposed([*matrices.values()], left, [*rights.values()], device, [*biases.values()])
+        found |= matrices | biases
     return {kind: found[kind] for kind in kinds}

@@ -40,7 +40,8 @@ def _taped(phase: Phase) -> Phase:
         if not fits or like.is_meta or keywords or not call.stack.program.device or dispatch_mode_count():
             return phase(call, data, *arguments, **keywords)
         try:
-            return call.stack.tapes[phase, like.get_device()].run(phase, call, data, *arguments)
+            tapes = call.stack.tapes[phase, like.get_device()]
+            return tapes.run(phase, call, data, *arguments, kind=call.sequences.host_offsets)
         except NotResidentError:  # a replay in a smaller context
             call.stack.tapes.clear()
             if isinstance(data, Saved) and not call.stack.backward_has_one_plan:

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from ostinato.kernels.interpreter import store_rounded
 from ostinato.kernels.scaling import FULL_TOP, row_peaks, scales_for
 from ostinato.kernels.values import SECTION, Value, Values
 
@@ -16,24 +15,19 @@ def halving_scales(peak: Value) -> Values:
 
 
 @triton.jit
-def store_halved(
-    rows: Value,
-    scales: Value,
-    exists: Value,
-    units: Value,
-    sections: Values,
-    WIDTH: tl.constexpr,
-    STREAMS: tl.constexpr,
-) -> None:
-    """Store some tensors side by side as rows of a `Halved` matrix. They must hold all WIDTH units."""
+def store_halved(rows: Value, exists: Value, units: Value, sections: Values, WIDTH: tl.constexpr) -> Value:
+    """Store some tensors side by side as rows of a `Halved` matrix, and return their scales.
+
+    They must hold all WIDTH units.
+    """
     SIZE: tl.constexpr = len(sections) * WIDTH
     factor, inverse = halving_scales(row_peaks(sections, units < WIDTH))
-    tl.store(scales, inverse, exists)
     for index in tl.static_range(len(sections)):
-        store_rounded(rows + index * WIDTH + units, sections[index] * factor, exists & (units < WIDTH), STREAMS)
+        tl.store(rows + index * WIDTH + units, sections[index] * factor, exists & (units < WIDTH))
     if SIZE % SECTION.value != 0:
         padding = SIZE // SECTION.value * SECTION.value + tl.arange(0, SECTION)[None, :]
         tl.store(rows + padding, 0.0, exists & (padding >= SIZE))
+    return inverse
 
 
 @triton.jit
@@ -55,4 +49,5 @@ def store_halved_factors(
         for gate in tl.static_range(FACTORS.gates):
             sections += (slots[FACTORS.slots[factor][gate]],)
         own_scales = scales + (direction * FACTORS.count + factor) * SECTION * tl.cdiv(height, SECTION).to(tl.int64)
-        store_halved(rows + factor * FACTORS.pitch, own_scales, exists, units, sections, FACTORS.width, True)
+        inverse = store_halved(rows + factor * FACTORS.pitch, exists, units, sections, FACTORS.width)
+        tl.store(own_scales, inverse, exists)

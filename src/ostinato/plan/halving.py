@@ -27,7 +27,7 @@ def _gain(problem: Problem, device: Device, rows: int) -> float:
     operands, products = inputs + outputs, (inputs * INPUT_SAVING, inputs * WEIGHT_SAVING, outputs * WEIGHT_SAVING)
     # Even a narrow product reads two bytes less of each gate gradient.
     saved = rows * gates * sum(max(own / device.processors, 2 / PASS_BYTES_PER_MICROSECOND) for own in products)
-    # Halving reads a factor twice and writes it once, and a result is read and written again to be unscaled.
+    # Halving reads a factor up to twice and writes it once. A result is read and written again to be unscaled.
     moved = 10 * (rows * operands + gates * inputs) + 8 * (rows * inputs + gates * operands)
     return problem.directions * (saved - moved / PASS_BYTES_PER_MICROSECOND - LAUNCHES_MICROSECONDS)
 

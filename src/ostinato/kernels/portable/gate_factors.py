@@ -1,8 +1,9 @@
-"""Turning the gate gradients that a scan has written in float32 into `GateFactors`, in place."""
+"""Finding the `GateFactors` in a layer's gradients, and making them in place after a scan that wrote float32."""
 
 from dataclasses import dataclass
 from functools import cache
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,10 +13,16 @@ from ostinato.kernels.halved_rows import store_halved_factors
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.values import SECTION, Value, aligned
 from ostinato.layer import GateFactors
+from ostinato.matmul import section
 from ostinato.plan import Device
 from ostinato.plan.problem import ceil_div, next_power_of_two
 
 BLOCK_ELEMENTS = 4096  # 16 a thread, or one row if that is longer
+
+
+def factor_values(gradients: Tensor, factors: GateFactors, kind: str, direction: int) -> Tensor:
+    """Of the left factor for the gradient of a weight or bias of this kind."""
+    return section(gradients.view(torch.float16), direction, factors.index_for(kind) * factors.pitch, factors.pitch)
 
 
 @dataclass(frozen=True, repr=False)

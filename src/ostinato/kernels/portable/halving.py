@@ -14,7 +14,7 @@ from ostinato.kernels.interpreter import loop_bound
 from ostinato.kernels.scaling import FULL_TOP, magnitude, scales_for
 from ostinato.kernels.values import Fields, Value, Values, aligned
 
-HALVE_ROWS, FIND_COLUMN_PEAKS, HALVE_COLUMNS, UNSCALE, ADD_UNSCALED = map(tl.constexpr, range(5))
+HALVE_ROWS, GUESS_COLUMN_PEAKS, HALVE_COLUMNS, MEND_COLUMNS, UNSCALE, ADD_UNSCALED = map(tl.constexpr, range(6))
 TILE_ROWS, TILE_COLUMNS = tl.constexpr(64), tl.constexpr(64)  # no other of five shapes was faster at every pass
 STRIP_ROWS, STRIP_COLUMNS = tl.constexpr(16), tl.constexpr(256)  # where a block goes along whole rows
 ROW_PEAK = tl.constexpr(2.0**FULL_TOP.value)  # of a halved row's values, within a factor of two
@@ -31,7 +31,15 @@ class Scales(NamedTuple):
     of_rows: Tensor
     scaled_rows: int  # 0 if they have none
     of_columns: Tensor
-    column_peaks: Tensor
+
+
+class Peaks(NamedTuple):
+    """Each column's largest `magnitude`: guessed from some tiles of rows, and found wherever that was too low."""
+
+    guessed: Tensor
+    missed: Tensor
+    spacing: int = 1  # of those tiles
+    headroom: float = 1.0  # the factor by which a guess may be too low
 
 
 @triton.jit
@@ -53,13 +61,6 @@ def _store(matrix: Fields, row: Value, column: Value, values: Value, ALIGNMENT: 
 
 
 @triton.jit
-def _own_tile(matrix: Fields) -> Values:
-    across = tl.cdiv(matrix.width, TILE_COLUMNS)
-    row = (tl.program_id(0) // across).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
-    return row, tl.program_id(0) % across * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
-
-
-@triton.jit
 def _halve_rows(source: Fields, halves: Fields, scales: Fields, ALIGNMENT: tl.constexpr) -> None:
     """The second reading finds the rows in the caches."""
     row = tl.program_id(0).to(tl.int64) * STRIP_ROWS + tl.arange(0, STRIP_ROWS)[:, None]
@@ -73,30 +74,52 @@ def _halve_rows(source: Fields, halves: Fields, scales: Fields, ALIGNMENT: tl.co
 
 
 @triton.jit
-def _halve_columns(source: Fields, halves: Fields, scales: Fields, knows_peaks: Value, ALIGNMENT: tl.constexpr) -> None:
-    """A peak is a maximum, so the order of the blocks does not matter.
+def _weighted(source: Fields, scales: Fields, row: Value, column: Value, ALIGNMENT: tl.constexpr) -> Value:
+    """Given another factor's row scales, each row is weighted by that factor's peak there.
 
-    Given another factor's row scales, each row is weighted by that factor's peak there, which makes a value as large
-    as the largest term that it enters. Such a matrix goes on with a column of ones, if the halves have room.
+    That makes a value as large as the largest term that it enters. Such a matrix goes on with a column of ones.
     """
-    row, column = _own_tile(halves)
-    is_weighted, exists = row < scales.scaled_rows, column < halves.width
+    is_weighted = row < scales.scaled_rows
     values = tl.where(is_weighted & (column == source.width), 1.0, _load(source, row, column, ALIGNMENT))
-    values *= tl.load(scales.of_rows + row, is_weighted, 1 / ROW_PEAK) * ROW_PEAK
-    peaks = tl.load(scales.column_peaks + column, exists, 0)
-    if knows_peaks:
-        factor, inverse = scales_for(peaks, FULL_TOP)
-        _store(halves, row, column, values * factor, ALIGNMENT)
-        if tl.program_id(0) < tl.cdiv(halves.width, TILE_COLUMNS):
+    return values * (tl.load(scales.of_rows + row, is_weighted, 1 / ROW_PEAK) * ROW_PEAK)
+
+
+@triton.jit
+def _halve_columns(
+    job: Value, source: Fields, halves: Fields, scales: Fields, peaks: Fields, ALIGNMENT: tl.constexpr
+) -> None:
+    """The blocks take the tiles of rows in turn. A peak is a maximum, so their order does not matter."""
+    across = tl.cdiv(halves.width, TILE_COLUMNS)
+    column = tl.program_id(0) % across * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+    guesses, exists = job == GUESS_COLUMN_PEAKS, column < halves.width
+    guessed = tl.load(peaks.guessed + column, column < tl.where(guesses, 0, halves.width), 0)
+    missed = tl.load(peaks.missed + column, column < tl.where(job == MEND_COLUMNS, halves.width, 0), 0)
+    if (job != MEND_COLUMNS) | (tl.max(missed) > 0):
+        bound = tl.maximum(magnitude(guessed.to(tl.float32, bitcast=True) * peaks.headroom), missed)
+        factor, inverse = scales_for(bound, FULL_TOP)
+        spacing, seen = tl.where(guesses, peaks.spacing, 1), tl.zeros((TILE_ROWS // 4, TILE_COLUMNS), tl.int32)
+        tile = tl.program_id(0) // across * spacing
+        while tile < tl.cdiv(halves.height, TILE_ROWS):
+            row = tile.to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+            values = _weighted(source, scales, row, column, ALIGNMENT)
+            seen = tl.maximum(
+                seen, tl.max(magnitude(values).reshape(4, TILE_ROWS // 4, TILE_COLUMNS), 0)
+            )  # within threads
+            if job != GUESS_COLUMN_PEAKS:
+                _store(halves, row, column, values * factor, ALIGNMENT)
+            tile += tl.num_programs(0) // across * spacing
+        own = tl.max(seen, 0, keep_dims=True)
+        tl.atomic_max(tl.where(guesses, peaks.guessed, peaks.missed) + column, own, exists & (own > bound), "relaxed")
+        if tl.program_id(0) < across:
             tl.store(scales.of_columns + column, inverse * tl.where(scales.scaled_rows > 0, 1 / ROW_PEAK, 1.0), exists)
-    else:  # atomics from every block would take longer than the reading
-        own = tl.max(magnitude(values), 0, keep_dims=True)
-        tl.atomic_max(scales.column_peaks + column, own, exists & (own > peaks), "relaxed")
 
 
 @triton.jit
 def _unscale(source: Fields, out: Fields, scales: Fields, accumulates: Value, ALIGNMENT: tl.constexpr) -> None:
-    row, column = _own_tile(out)
+    """It may work in place."""
+    across = tl.cdiv(out.width, TILE_COLUMNS)
+    row = (tl.program_id(0) // across).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    column = tl.program_id(0) % across * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
     values = _load(source, row, column, ALIGNMENT) * tl.load(scales.of_columns + column, column < out.width, 0)
     values *= tl.load(scales.of_rows + row, row < scales.scaled_rows, 1.0)
     if accumulates:
@@ -105,19 +128,23 @@ def _unscale(source: Fields, out: Fields, scales: Fields, accumulates: Value, AL
 
 
 @triton.jit
-def _run(job: Value, source: Fields, halves: Fields, out: Fields, scales: Fields, ALIGNMENT: tl.constexpr) -> None:
+def _run(
+    job: Value, source: Fields, halves: Fields, out: Fields, scales: Fields, peaks: Fields, ALIGNMENT: tl.constexpr
+) -> None:
     if job == HALVE_ROWS:
         _halve_rows(source, halves, scales, ALIGNMENT)
     elif job < UNSCALE:
-        _halve_columns(source, halves, scales, job == HALVE_COLUMNS, ALIGNMENT)
+        _halve_columns(job, source, halves, scales, peaks, ALIGNMENT)
     else:
         _unscale(source, out, scales, job == ADD_UNSCALED, ALIGNMENT)
 
 
 @triton.jit
-def rescale(job: Value, source: Fields, halves: Fields, out: Fields, scales: Fields, CONSTANTS: tl.constexpr) -> None:
+def rescale(
+    job: Value, source: Fields, halves: Fields, out: Fields, scales: Fields, peaks: Fields, CONSTANTS: tl.constexpr
+) -> None:
     """It writes either `halves` or `out`."""
     if (source.pitch | source.width | out.pitch | out.width) % 4 == 0:
-        _run(job, source, halves, out, scales, 4)
+        _run(job, source, halves, out, scales, peaks, 4)
     else:
-        _run(job, source, halves, out, scales, 1)
+        _run(job, source, halves, out, scales, peaks, 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -12,12 +13,17 @@ from ostinato.kernels.constants import Constants
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable import halving
 from ostinato.kernels.portable.buffers import placeholder
-from ostinato.kernels.portable.halving import Matrix, Scales
+from ostinato.kernels.portable.halving import Matrix, Peaks, Scales
 from ostinato.layer import rounded_up
 from ostinato.matmul import matmul
 from ostinato.plan import Device
 from ostinato.plan.problem import ceil_div
 from ostinato.product_group import Halved
+
+BLOCKS_A_PROCESSOR, REGISTERS = 4, 64  # which just allow that many
+SECTOR, LINE = 16, 64  # in halves; blocks that shared them took 40% longer on an H100
+# A large matrix is read once: its columns' peaks are guessed from a sample, and the few bad guesses are mended.
+LEAST_SAMPLED_VALUES, SAMPLE_SPACING, HEADROOM = 2**23, 17, 16.0  # a prime, so as not to follow the batch
 
 
 class Matrices(NamedTuple):
@@ -33,7 +39,7 @@ class Matrices(NamedTuple):
 
 @cache
 def _kernel(device: Device) -> Kernel:
-    return Kernel(halving.rescale, Constants(), device, num_warps=8, maxnreg=64)  # four blocks on a processor
+    return Kernel(halving.rescale, Constants(), device, num_warps=8, maxnreg=REGISTERS)
 
 
 def _launch(
@@ -43,7 +49,7 @@ def _launch(
     device: Device,
     row_scales: Tensor | None,
     column_scales: Tensor | None = None,
-    peaks: Tensor | None = None,
+    peaks: Peaks | None = None,
 ) -> None:
     def given(tensor: Tensor | None, dtype: torch.dtype) -> Tensor:
         return tensor if tensor is not None and tensor.dtype == dtype else placeholder(dtype, source.device)
@@ -51,12 +57,15 @@ def _launch(
     height, width = target.shape
     halves, out = (Matrix(given(target, own), target.stride(0), height, width) for own in (torch.float16, source.dtype))
     of_rows, of_columns = given(row_scales, source.dtype), given(column_scales, source.dtype)
-    scales = Scales(of_rows, len(of_rows), of_columns, given(peaks, torch.int32))
-    blocks = ceil_div(height, halving.TILE_ROWS.value) * ceil_div(width, halving.TILE_COLUMNS.value)
-    grid = ceil_div(height, halving.STRIP_ROWS.value) if job is halving.HALVE_ROWS else blocks, 1, 1
-    _kernel(device)(
-        grid, source.device, job.value, Matrix(source, source.stride(0), *source.shape), halves, out, scales
-    )
+    unused = placeholder(torch.int32, source.device)
+    scales, peaks = Scales(of_rows, len(of_rows), of_columns), peaks or Peaks(unused, unused)
+    down, across = ceil_div(height, halving.TILE_ROWS.value), ceil_div(width, halving.TILE_COLUMNS.value)
+    if job is halving.HALVE_ROWS:
+        down, across = ceil_div(height, halving.STRIP_ROWS.value), 1
+    elif job.value < halving.UNSCALE.value:
+        down = min(down, max(1, BLOCKS_A_PROCESSOR * device.processors // across))
+    matrix = Matrix(source, source.stride(0), *source.shape)
+    _kernel(device)((down * across, 1, 1), source.device, job.value, matrix, halves, out, scales, peaks)
 
 
 def _room_for(like: Tensor, height: int, width: int, scaled_axis: int) -> Halved:
@@ -72,8 +81,11 @@ def halve_rows(matrix: Tensor, device: Device, out: Halved | None = None) -> Hal
 
 
 def _fill_columns(matrix: Tensor, out: Halved, row_scales: Tensor | None, device: Device) -> Halved:
-    peaks = out.scales.new_zeros(len(out.scales), dtype=torch.int32)
-    for job in (halving.FIND_COLUMN_PEAKS, halving.HALVE_COLUMNS):
+    guessed, missed = out.scales.new_zeros(2, len(out.scales), dtype=torch.int32).unbind()
+    peaks, jobs = Peaks(guessed, missed), [halving.GUESS_COLUMN_PEAKS, halving.HALVE_COLUMNS]
+    if matrix.numel() >= LEAST_SAMPLED_VALUES:
+        peaks, jobs = peaks._replace(spacing=SAMPLE_SPACING, headroom=HEADROOM), [*jobs, halving.MEND_COLUMNS]
+    for job in jobs:
         _launch(job, matrix, out.values, device, row_scales, out.scales, peaks)
     return out
 
@@ -85,20 +97,30 @@ def halve_columns(matrix: Tensor, device: Device) -> Halved:
 
 def multiply_halved(out: Tensor, left: Halved, right: Halved, device: Device, accumulate: bool) -> None:
     """`left` has a scale for each row, and `right` for each column."""
-    product = out.new_empty(len(left.values), right.values.shape[1])
+    shape = len(left.values), right.values.shape[1]
+    product = out if out.shape == shape and not accumulate else out.new_empty(shape)
     matmul(product, left.values, right.values, "half")
     _launch(halving.ADD_UNSCALED if accumulate else halving.UNSCALE, product, out, device, left.scales, right.scales)
 
 
-def multiply_transposed(out: Tensor, left: Halved, right: Tensor, device: Device, sums: Sequence[Tensor]) -> None:
-    """`out = left.T @ right`, and each of `sums` gets the sums of the left factor's columns.
+def multiply_transposed(
+    outs: Sequence[Tensor], left: Halved, rights: Sequence[Tensor], device: Device, sums: Sequence[Tensor]
+) -> None:
+    """`out = left.T @ right` for each pair, and each of `sums` gets the sums of the left factor's columns.
 
-    The left one's scales lie along the contraction, so they move into the right one as it is halved.
+    The left one's scales lie along the contraction, so they move into the right ones as those are halved side by side.
     """
-    height, width = right.shape
-    halved = _fill_columns(right, _room_for(right, height, width + bool(sums), 1), left.scales, device)
-    product = out.new_empty(left.values.shape[1], halved.values.shape[1])
-    matmul(product, left.values, halved.values, "half", transpose_left=True)
-    _launch(halving.UNSCALE, product, out, device, None, halved.scales)
-    for own in sums:
-        torch.mul(product[: len(own), width], halved.scales[width], out=own)
+    *starts, _ = accumulate((rounded_up(right.shape[1], SECTOR) for right in rights), initial=0)
+    ones = starts[-1] + rights[-1].shape[1]
+    width = rounded_up(ones + bool(sums))
+    values = left.values.new_empty(len(left.values), rounded_up(width, LINE))[:, :width]
+    scales = left.scales.new_empty(width)
+    columns = [slice(*bounds) for bounds in zip(starts, [*starts[1:], None], strict=True)]
+    for right, own in zip(rights, columns, strict=True):
+        _fill_columns(right, Halved(values[:, own], scales[own]), left.scales, device)
+    product = scales.new_empty(left.values.shape[1], width)
+    matmul(product, left.values, values, "half", transpose_left=True)
+    for out, own in zip(outs, columns, strict=True):
+        _launch(halving.UNSCALE, product[:, own], out, device, None, scales[own])
+    for total in sums:
+        torch.mul(product[: len(total), ones], scales[ones], out=total)

@@ -10,19 +10,23 @@ from torch import Tensor
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.buffers import initial_output, placeholder, write_first_operand
 from ostinato.kernels.portable.copy import COPIED_TILE, copy_weights
+from ostinato.kernels.portable.gate_factors import factor_values
 from ostinato.kernels.portable.halving_host import Matrices, halve_columns, halve_rows, multiply_halved
 from ostinato.kernels.portable.parts import Part
 from ostinato.kernels.sweeps.stage import matrices_of
 from ostinato.layer import Sweep
-from ostinato.matmul import bind_matmuls, matmul
+from ostinato.matmul import MAX_PITCH, bind_matmul, matmul
 from ostinato.plan import Device
 from ostinato.plan.problem import ceil_div
 from ostinato.product_group import Halved
+
+HEIGHT_STEP = 128  # of a packed step's product: a size that cuBLAS has not met costs the host 0.1 ms
 
 
 class Operands(NamedTuple):
     buffers: Tensor  # [2, directions, batch, pitch]
     scales: Tensor | None = None  # [2, directions, batch], if they are halved
+    first_copied: int = 0  # the values of earlier steps' operands are read from the gate factors
 
 
 @cache
@@ -61,25 +65,38 @@ def new_operands(part: Part, sweep: Sweep, publications: int, device: Device) ->
     values, scales = like.new_zeros(shape, dtype=torch.float16), like.new_zeros(shape[:-1])
     if initial is not None:
         halve_rows(initial.flatten(0, 1), device, Halved(values[0].flatten(0, 1), scales[0]))
-    return Operands(values, scales)
+    if sweep.gradient_scales is None or 2 * sweep.gradients.stride(0) * sweep.sequences.batch_stride > MAX_PITCH:
+        return Operands(values, scales)
+    return Operands(values, scales, sweep.sequences.steps)
 
 
-def library_multiplier(part: Part, products: Tensor, operands: Operands, matrices: Matrices) -> Callable[[int], None]:
+def _left_factors(part: Part, sweep: Sweep, operands: Operands, direction: int) -> Callable[[int], Tensor]:
+    """The operand of each step. A second copy of the gate gradients would crowd the states out of L2."""
+    factors, sequences = part.stage.halved_gradients, sweep.sequences
+    if not (factors and operands.first_copied):
+        by_turn = operands.buffers[:, direction].unbind()
+        return lambda step: by_turn[step % 2]
+    values, rises = factor_values(sweep.gradients, factors, "weight_hh", direction), direction or part.stage.reverse
+    return lambda step: sequences.at_step(values, step - 1 if rises else sequences.steps - step, HEIGHT_STEP)
+
+
+def library_multiplier(
+    part: Part, sweep: Sweep, products: Tensor, operands: Operands, matrices: Matrices
+) -> Callable[[int], None]:
     """A function that makes a step's products."""
     stage, precision = part.stage, "half" if part.method == "halved" else part.precision
+    lefts = [_left_factors(part, sweep, operands, direction) for direction in range(stage.directions)]
     by_direction = [
-        bind_matmuls(
-            products[direction], operands.buffers[:, direction].unbind(), matrix, precision, not stage.backward
-        )
-        for direction, matrix in enumerate(matrices.each)
+        (bind_matmul(products[direction], left_at(1), matrix, precision, not stage.backward), left_at)
+        for direction, (left_at, matrix) in enumerate(zip(lefts, matrices.each, strict=True))
     ]
 
     def multiply(step: int) -> None:
         if step == 0 and stage.backward and stage.opens:
             products.zero_()
             return
-        for by_turn in by_direction:
-            by_turn[step % 2]()
+        for product, left_at in by_direction:
+            product(left_at(step))
 
     return multiply
 

@@ -59,10 +59,13 @@ def _load_products(args: Fields, link: Fields, where: Where, step: Value, PART: 
         product = tl.load(rows + gate * STAGE.width, mask, 0).to(tl.float32)
         if PART.method == "halved":
             of_weights = of_direction(link.matrices.scales, where.direction) + gate * STAGE.width + where.units
-            product *= tl.load(of_weights, where.units < STAGE.width, 0)
-            product *= tl.load(
+            of_row = tl.load(
                 buffer_rows(link.operands.scales, step % 2, args, where, 1), where.sequence < args.batch, 0
             )
+            product = product * tl.load(of_weights, where.units < STAGE.width, 0) * of_row
+            if STAGE.backward and (args.resets is not None or args.offsets is not None):
+                # Only the scale says that a row of the gate factors was reset, or is absent.
+                product = tl.where(of_row == 0, 0.0, product)
         products += (product,)
     return products
 
@@ -73,8 +76,9 @@ def _publish(args: Fields, link: Fields, where: Where, operand: Values, number: 
     rows = buffer_rows(link.published, number % 2, args, where, PART.published_pitch)
     is_read = where.sequence < tl.where(number < link.publications, args.batch, 0)
     if PART.method == "halved":
-        scales = buffer_rows(link.operands.scales, number % 2, args, where, 1)
-        store_halved(rows, scales, is_read, where.units, operand, STAGE.width, False)
+        is_copied = is_read & (where.sequence * 0 + number >= link.operands.first_copied)
+        scales = store_halved(rows, is_copied, where.units, operand, STAGE.width)
+        tl.store(buffer_rows(link.operands.scales, number % 2, args, where, 1), scales, is_read)
     else:
         for gate in tl.static_range(STAGE.published_gates):
             values = to_published(operand[gate], PART)

@@ -70,7 +70,7 @@ class StepwiseScan(Scan):
                 )
                 multiply = None
                 if link.products is not None:
-                    multiply = library_multiplier(part, link.products, link.operands, link.matrices)
+                    multiply = library_multiplier(part, sweep, link.products, link.operands, link.matrices)
                 stages.append((multiply, launch))
             for step in range(span.steps):
                 turn = Turn(step, step + 1, span.steps)
