@@ -72,6 +72,15 @@ def test_rows_too_far_apart_for_cublas_are_copied(monkeypatch):
     check(replace(ODD, layout="resets", batch_first=True, steps=5), IN_THE_SCAN)
 
 
+def test_wide_factors_and_packed_steps_of_several_heights(monkeypatch, halved_gradients):
+    from ostinato.kernels.portable import halving_host, step_factors
+
+    monkeypatch.setattr(halving_host, "MAX_MERGED_WIDTH", 0)
+    monkeypatch.setattr(step_factors, "HEIGHT_STEP", 4)
+    check(replace(ODD, layout="packed", bidirectional=True), IN_THE_SCAN)
+    assert sum(len(outs) == 1 for outs, *_ in halved_gradients) == 4
+
+
 def test_a_non_finite_gradient_stops_at_a_reset():
     trial = Trial(replace(ODD, batch=3))
     resets = torch.zeros(ODD.steps, 3, dtype=torch.bool, device=DEVICE)
@@ -162,8 +171,9 @@ def test_guessed_peaks_are_mended_where_they_were_too_low(unsampled, monkeypatch
     monkeypatch.setattr(halving_host, "LEAST_SAMPLED_VALUES", 0)
     monkeypatch.setattr(halving_host, "BLOCKS_A_PROCESSOR", 0)  # so that a block takes several tiles
     torch.manual_seed(0)
-    matrix = torch.randn(200, 136, device=DEVICE)  # only the first 64 rows are sampled
-    matrix[:64, 3], matrix[199, 70], matrix[:, 135] = 0, unsampled * matrix[:64, 70].abs().max(), 0
+    matrix = torch.randn(200, 136, device=DEVICE)  # rows 64 to 191 are not sampled
+    matrix[:64, 3] = matrix[192:, 3] = matrix[:, 135] = 0
+    matrix[100, 70] = unsampled * matrix[:64, 70].abs().max()
     values, scales = halving_host.halve_columns(matrix, facts_of(DEVICE))
     restored, peaks = values.float() * scales, matrix.abs().amax(0)
     is_close = (restored - matrix).abs() <= matrix.abs() * 2**-11 + peaks * 2**-34

@@ -1,7 +1,7 @@
 """Where the row of (step, sequence) lies in a batch, and which rows count."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -79,12 +79,18 @@ class Sequences(NamedTuple):
             return Rows(span.first * self.batch, span.steps * self.batch)
         return Rows(span.first, span.steps, self.batch, self.batch_stride)
 
-    def at_step(self, matrix: Tensor, step: int, multiple: int) -> Tensor:
-        """A view of one step's rows. In packed data, later rows fill it up to a multiple, or to the batch."""
-        rows = self.rows_in(Span(step, 1))
-        if self.host_offsets:
-            rows = Rows(rows.first, min(rows.length + -rows.length % multiple, self.batch, self.rows - rows.first))
-        return rows.of(matrix).flatten(0, -2)
+    def by_step(self, matrix: Tensor, multiple: int) -> Callable[[int], Tensor]:
+        """A view of each step's rows. In packed data, later rows fill it up to a multiple, or to the batch."""
+        offsets, pitch = self.host_offsets, matrix.stride(0)
+        if not offsets:
+            strides = self.step_stride * pitch, self.batch_stride * pitch, 1
+            return matrix.as_strided((self.steps, self.batch, matrix.shape[1]), strides).__getitem__
+
+        def packed(step: int) -> Tensor:
+            first, count = offsets[step], offsets[step + 1] - offsets[step]
+            return matrix[first : first + min(count + -count % multiple, self.batch)]
+
+        return packed
 
     def coordinates(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """The step and the sequence of every row."""

@@ -53,7 +53,7 @@ def weight_gradients(
 ) -> dict[str, Tensor]:
     """The wanted `kinds` of matrix and bias. `operands` has what each of the two matrices multiplied.
 
-    Those that have the same left factor come from one product.
+    Those that have the same left factor are made together.
     """
     from ostinato.kernels.portable.halving_host import multiply_transposed
 

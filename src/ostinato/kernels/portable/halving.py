@@ -98,9 +98,9 @@ def _halve_columns(
         bound = tl.maximum(magnitude(guessed.to(tl.float32, bitcast=True) * peaks.headroom), missed)
         factor, inverse = scales_for(bound, FULL_TOP)
         spacing, seen = tl.where(guesses, peaks.spacing, 1), tl.zeros((TILE_ROWS // 4, TILE_COLUMNS), tl.int32)
-        tile = tl.program_id(0) // across * spacing
-        while tile < tl.cdiv(halves.height, TILE_ROWS):
-            row = tile.to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+        tile, last = tl.program_id(0) // across * spacing, (halves.height - 1) // TILE_ROWS
+        while tile < last + spacing:  # a sample has the last tile, since many losses are on the last step
+            row = tl.minimum(tile, last).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
             values = _weighted(source, scales, row, column, ALIGNMENT)
             seen = tl.maximum(
                 seen, tl.max(magnitude(values).reshape(4, TILE_ROWS // 4, TILE_COLUMNS), 0)

@@ -22,7 +22,8 @@ from ostinato.product_group import Halved
 
 BLOCKS_A_PROCESSOR, REGISTERS = 4, 64  # which just allow that many
 SECTOR, LINE = 16, 64  # in halves; blocks that shared them took 40% longer on an H100
-# A large matrix is read once: its columns' peaks are guessed from a sample, and the few bad guesses are mended.
+MAX_MERGED_WIDTH = 512  # a wider factor's product is bound by arithmetic, so merging would only cost memory
+# To save a reading, a large matrix's peaks are guessed from a sample. A bad guess redoes its tile's columns.
 LEAST_SAMPLED_VALUES, SAMPLE_SPACING, HEADROOM = 2**23, 17, 16.0  # a prime, so as not to follow the batch
 
 
@@ -110,6 +111,9 @@ def multiply_transposed(
 
     The left one's scales lie along the contraction, so they move into the right ones as those are halved side by side.
     """
+    if len(rights) > 1 and min(right.shape[1] for right in rights) > MAX_MERGED_WIDTH:
+        multiply_transposed(outs[:1], left, rights[:1], device, sums)
+        return multiply_transposed(outs[1:], left, rights[1:], device, ())
     *starts, _ = accumulate((rounded_up(right.shape[1], SECTOR) for right in rights), initial=0)
     ones = starts[-1] + rights[-1].shape[1]
     width = rounded_up(ones + bool(sums))

@@ -67,7 +67,7 @@ def new_operands(part: Part, sweep: Sweep, publications: int, device: Device) ->
         halve_rows(initial.flatten(0, 1), device, Halved(values[0].flatten(0, 1), scales[0]))
     if sweep.gradient_scales is None or 2 * sweep.gradients.stride(0) * sweep.sequences.batch_stride > MAX_PITCH:
         return Operands(values, scales)
-    return Operands(values, scales, sweep.sequences.steps)
+    return Operands(values, scales, sweep.sequences.steps)  # only `add_last_product` needs a copy
 
 
 def _left_factors(part: Part, sweep: Sweep, operands: Operands, direction: int) -> Callable[[int], Tensor]:
@@ -76,8 +76,10 @@ def _left_factors(part: Part, sweep: Sweep, operands: Operands, direction: int) 
     if not (factors and operands.first_copied):
         by_turn = operands.buffers[:, direction].unbind()
         return lambda step: by_turn[step % 2]
-    values, rises = factor_values(sweep.gradients, factors, "weight_hh", direction), direction or part.stage.reverse
-    return lambda step: sequences.at_step(values, step - 1 if rises else sequences.steps - step, HEIGHT_STEP)
+    gradients_at = sequences.by_step(factor_values(sweep.gradients, factors, "weight_hh", direction), HEIGHT_STEP)
+    if direction or part.stage.reverse:  # so backward's steps follow the time
+        return lambda step: gradients_at(step - 1)
+    return lambda step: gradients_at(sequences.steps - step)
 
 
 def library_multiplier(
