@@ -173,8 +173,9 @@ def test_guessed_peaks_are_mended_where_they_were_too_low(unsampled, monkeypatch
     torch.manual_seed(0)
     matrix = torch.randn(200, 136, device=DEVICE)  # rows 64 to 191 are not sampled
     matrix[:64, 3] = matrix[192:, 3] = matrix[:, 135] = 0
-    matrix[100, 70] = unsampled * matrix[:64, 70].abs().max()
+    matrix[199, 5], matrix[100, 70] = 1e3, unsampled * matrix[:64, 70].abs().max()
     values, scales = halving_host.halve_columns(matrix, facts_of(DEVICE))
     restored, peaks = values.float() * scales, matrix.abs().amax(0)
     is_close = (restored - matrix).abs() <= matrix.abs() * 2**-11 + peaks * 2**-34
     assert (is_close | (restored == matrix)).all()
+    assert values[199, 5] < 2**15 / halving_host.HEADROOM, "the last rows were not in the sample"

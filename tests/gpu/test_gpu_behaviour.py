@@ -1,5 +1,6 @@
 """What the kernels promise besides accuracy."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -107,6 +108,21 @@ class TestEveryFamily:
 
 def test_graph_capture_of_packed_input():
     check_graph_replay(Trial(Case(layers=2, dropout=0.3, layout="packed", device="cuda")), Choice())
+
+
+@pytest.mark.parametrize("steps", [1, 9])
+def test_a_graphed_callable_follows_its_input_and_weights(steps):
+    module = ostinato.LSTM(21, 75, 2, device="cuda")
+    x = torch.randn(steps, 19, 21, device="cuda", requires_grad=True)
+    graphed = torch.cuda.make_graphed_callables(copy.deepcopy(module), (x,))
+    for _ in range(2):
+        module.reset_parameters()
+        graphed.load_state_dict(module.state_dict())
+        x, results = torch.randn_like(x).requires_grad_(), []
+        for own in (module, graphed):
+            y, (_, c) = own(x)
+            results.append((y, *torch.autograd.grad(y.square().sum() + c.sum(), [x, *own.parameters()])))
+        torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_graph_capture_of_lengths_in_a_list():
