@@ -1,6 +1,7 @@
 """Products of float32 layers in scaled float16, on a GPU or in the interpreter."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -64,12 +65,21 @@ def test_written_cells(case, halved_gradients):
     assert halved_gradients
 
 
-def test_rows_too_far_apart_for_cublas_are_copied(monkeypatch):
+@pytest.mark.parametrize(("excess", "is_in_place"), [(0, True), (1, False)])
+def test_gate_gradients_are_copied_only_if_too_far_apart_for_cublas(excess, is_in_place, monkeypatch):
     from ostinato.kernels.portable import step_factors
 
-    monkeypatch.setattr(step_factors, "MAX_PITCH", 0)
-    monkeypatch.setattr(step_factors, "factor_values", None)
-    check(replace(ODD, layout="resets", batch_first=True, steps=5), IN_THE_SCAN)
+    case = replace(ODD, layout="resets", batch_first=True)
+    with mock.patch.object(step_factors, "bind_matmul", wraps=step_factors.bind_matmul) as bind:
+
+        def backward_pitch():
+            check(case, Choice(*IN_THE_SCAN[:2], lambda *given: IN_THE_SCAN.accepts(*given)))  # new, so not taped
+            return bind.call_args.args[1].stride(0)
+
+        in_place = backward_pitch()
+        assert in_place > case.steps * 4 * case.hidden_size
+        monkeypatch.setattr(step_factors, "MAX_PITCH", in_place - excess)
+        assert (backward_pitch() == in_place) == is_in_place
 
 
 def test_wide_factors_and_packed_steps_of_several_heights(monkeypatch, halved_gradients):

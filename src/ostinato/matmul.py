@@ -19,7 +19,7 @@ from ostinato.tape import Fresh, bind_addresses
 # From cuBLAS's library_types.h and cublas_api.h.
 DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
 COMPUTE_TYPES = {"half": 68, "exact": 69, "tf32": 77}  # 32F, 32F_PEDANTIC, 32F_FAST_TF32
-MAX_PITCH = 2**31 - 1  # it takes sizes as ints
+MAX_PITCH = 2**31 - 1  # cuBLAS takes sizes as ints
 DEFAULT_ALGORITHM, NO_REDUCED_PRECISION_REDUCTION = -1, 16
 ZERO, ONE = ctypes.pointer(ctypes.c_float(0)), ctypes.pointer(ctypes.c_float(1))
 
@@ -115,7 +115,7 @@ def bind_matmul(
 ) -> Callable[[Tensor], None]:
     """`matmul` as a function of the left factor, to be repeated at the least cost to the host.
 
-    All must be aligned. A left factor has the width and pitch of `like`, and may be lower than `out`.
+    All must be aligned. A left factor has the width and pitch of `like`, and may have fewer rows than `out`.
     """
     if not transpose_right and _repays_transposing(right, precision, out.numel() * len(right)):
         right, transpose_right = right.T.contiguous(), True

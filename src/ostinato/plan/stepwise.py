@@ -99,7 +99,9 @@ def _halved_plan(problem: Problem, device: Device) -> PortablePlan:
     (shape,), tile = problem.stages, _whole_rows(problem.hidden_size)
     sizes = shape.product_gates * shape.width, shape.depth
     step = LAUNCH_MICROSECONDS + library_microseconds(problem._replace(precision="half"), device, problem.batch, *sizes)
-    unit_bytes = 6 * (problem.gates + 1) + 4 * problem.extra_values  # fitted to backward steps on an H200
+    unit_bytes = (
+        6 * (problem.gates + 1) + 4 * problem.extra_values
+    )  # fitted on an H200 to steps that copy their operand
     step += problem.directions * problem.batch * shape.width * unit_bytes / BYTES_PER_MICROSECOND
     host = HOST_MICROSECONDS * (1 + 2 * problem.directions)  # a call of cuBLAS costs two launches
     total = problem.steps * (step + max(step, host)) / 2

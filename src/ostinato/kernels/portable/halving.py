@@ -102,9 +102,8 @@ def _halve_columns(
         while tile < last + spacing:  # a sample has the last tile, since many losses are on the last step
             row = tl.minimum(tile, last).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
             values = _weighted(source, scales, row, column, ALIGNMENT)
-            seen = tl.maximum(
-                seen, tl.max(magnitude(values).reshape(4, TILE_ROWS // 4, TILE_COLUMNS), 0)
-            )  # within threads
+            # A thread holds four of the rows. Keeping a maximum for each would spill.
+            seen = tl.maximum(seen, tl.max(magnitude(values).reshape(4, TILE_ROWS // 4, TILE_COLUMNS), 0))
             if job != GUESS_COLUMN_PEAKS:
                 _store(halves, row, column, values * factor, ALIGNMENT)
             tile += tl.num_programs(0) // across * spacing

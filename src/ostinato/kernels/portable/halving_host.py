@@ -20,11 +20,13 @@ from ostinato.plan import Device
 from ostinato.plan.problem import ceil_div
 from ostinato.product_group import Halved
 
-BLOCKS_A_PROCESSOR, REGISTERS = 4, 64  # which just allow that many
-SECTOR, LINE = 16, 64  # in halves; blocks that shared them took 40% longer on an H100
+BLOCKS_A_PROCESSOR, REGISTERS = 4, 64  # four blocks of 256 such threads fill a processor's registers
+SECTOR, LINE = 16, 64  # in halves; with blocks writing to the same ones, a pass took 30% longer on an H100
 MAX_MERGED_WIDTH = 512  # a wider factor's product is bound by arithmetic, so merging would only cost memory
 # To save a reading, a large matrix's peaks are guessed from a sample. A bad guess redoes its tile's columns.
-LEAST_SAMPLED_VALUES, SAMPLE_SPACING, HEADROOM = 2**23, 17, 16.0  # a prime, so as not to follow the batch
+# The size is an estimate of where a reading outlasts one more launch. The spacing is a prime, so as not to follow the
+# batch. The headroom costs four of the 28 bits of range.
+LEAST_SAMPLED_VALUES, SAMPLE_SPACING, HEADROOM = 2**23, 17, 16.0
 
 
 class Matrices(NamedTuple):

@@ -65,6 +65,7 @@ def new_operands(part: Part, sweep: Sweep, publications: int, device: Device) ->
     values, scales = like.new_zeros(shape, dtype=torch.float16), like.new_zeros(shape[:-1])
     if initial is not None:
         halve_rows(initial.flatten(0, 1), device, Halved(values[0].flatten(0, 1), scales[0]))
+    # In batch-major data, a step's rows lie a whole sequence apart. cuBLAS counts that in halves.
     if sweep.gradient_scales is None or 2 * sweep.gradients.stride(0) * sweep.sequences.batch_stride > MAX_PITCH:
         return Operands(values, scales)
     return Operands(values, scales, sweep.sequences.steps)  # only `add_last_product` needs a copy

@@ -1,4 +1,7 @@
-"""One step of one stage in plain Triton. Even and odd steps pass their operands through two buffers."""
+"""One step of one stage in plain Triton.
+
+Even and odd steps pass their operands through two buffers. A halved backward step may pass only their scales there.
+"""
 
 import triton
 import triton.language as tl

@@ -47,7 +47,7 @@ class Stage(Constants):
     ends_early: bool  # whether sequences that run together stop at their longest, where the scan can
     halved_gradients: GateFactors | None = None
     reduce: Any = reduce_in_block
-    streams: bool = False  # whether L2 should give up the sources and results first, and keep what the next step reads
+    streams: bool = False  # whether L2 should give up first whatever the next step does not read
     block_units: int = 0  # where blocks reduce together
     overruns: bool = False  # whether the scan runs idle steps outside the sequence
 
