@@ -40,6 +40,7 @@ def halved_gradients(monkeypatch):
     [
         {"cell": "lstm", "layout": "both", "batch_first": True},
         {"cell": "gru", "layout": "packed", "bidirectional": True},
+        {"cell": "tanh", "input_size": 8, "hidden_size": 16, "bidirectional": True},  # aligned: dx is made in place
         {"cell": "tanh", "layers": 2, "dropout": 0.3, "initial_states": False},
         {"cell": "relu", "bias": False, "value_scale": 1e20, "gradient_scale": 1e-20},
         {"cell": "relu", "bias": False, "value_scale": 1e-20, "gradient_scale": 1e20},
