@@ -202,6 +202,11 @@ class StraightThrough(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient)
 
 
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
 @pytest.mark.parametrize(
     ("expression", "message"),
     [
@@ -222,6 +227,7 @@ class StraightThrough(torch.autograd.Function):
         (lambda x: x * x.view(torch.int32), "view.dtype"),
         (lambda x: x.view(-1), "aten.view changes the shape"),
         (lambda x: StraightThrough.apply(x), "autograd.Function"),
+        (lambda x: Reversal.apply(x), "autograd.Function"),
     ],
 )
 def test_a_refusal_names_the_operation_and_the_line(expression, message):

@@ -57,6 +57,11 @@ def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_in_custom_function() -> bool:
+    """An `autograd.Function` turns forward-mode derivatives off while it runs, which `no_grad` does not."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is active."""
     return torch._C._are_functorch_transforms_active() or is_forward_mode()

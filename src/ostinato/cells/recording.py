@@ -20,12 +20,11 @@ from ostinato.cells.definition import Cell, Tensors
 from ostinato.cells.graph import ZERO, Node, Nodes, as_mask, as_node, as_number, inputs
 from ostinato.cells.operations import OPERATIONS, REDUCTIONS, UnsupportedOperation
 from ostinato.frames import untraced
-from ostinato.internals import DISPATCH_MODE_LOCK, DispatchMode
+from ostinato.internals import DISPATCH_MODE_LOCK, DispatchMode, is_in_custom_function
 
 _READS_VALUES = ("__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy")
 # These change a value or its gradient without an operation that could be recorded.
 _UNSEEN = ("register_hook", "detach_", "requires_grad_", "requires_grad = ...", "data = ...", "grad_fn")
-_CUSTOM_FUNCTION = torch.autograd.Function.apply.__code__
 _FLOATS = (torch.float32, torch.float64)
 
 
@@ -221,7 +220,7 @@ class _Recorder(DispatchMode):
 
     def _as_autograd_sees(self, node: Node, func: Any, args: tuple[Any, ...]) -> Node:
         """The derivative will come from the graph alone, so whatever else would shape it goes in or is refused."""
-        if any(frame.f_code is _CUSTOM_FUNCTION for frame, _ in traceback.walk_stack(None)):
+        if is_in_custom_function():
             raise UnsupportedOperation("torch.autograd.Function is not supported; shape a gradient with detach")
         if func._schema.is_mutable:
             self._note_write(args[0], str(func.overloadpacket))
