@@ -53,6 +53,13 @@ def test_a_nan_passes_the_clip_or_becomes_the_lower_bound(name, clamp_nan):
         assert trial.run(Choice(name))["y"].isnan().any(2).tolist() == [[False, True, False]] * 2
 
 
+def test_the_gradient_passes_at_the_bounds_of_the_clip():
+    trial = Trial(Case(cell_clip=(0, 0.5), steps=1))
+    trial.initial[1][:, 0], trial.initial[1][:, 1] = 0, 0.5
+    trial.bind()
+    assert trial.check(LOOP)["dcx"][:, :2].all()
+
+
 def test_the_returned_c_is_not_clipped():
     assert check(Case(cell_clip=(-0.05, 0.05)), LOOP)["cy"].abs().max() > 0.1
 

@@ -102,6 +102,13 @@ def test_slstm_survives_extreme_input_gates():
     assert all(own.isfinite().all() for own in (y, *torch.autograd.grad(y.sum(), list(layer.parameters()))))
 
 
+def test_slstm_is_smooth_where_its_stabiliser_changes_sides():
+    x, r = torch.tensor([[0.0], [99], [1], [1]], dtype=torch.float64), torch.zeros(4, 1, dtype=torch.float64)
+    x[0] = functional.logsigmoid(x[1])
+    h = torch.zeros(1, dtype=torch.float64)
+    assert torch.autograd.gradcheck(lambda x: cells.slstm(x, r, (h, h + 3, h + 1, h))[0], x.requires_grad_())
+
+
 def without_gradient(x):
     with torch.no_grad():
         scale = x.sigmoid().mul_(2)
@@ -125,6 +132,12 @@ EXPRESSIONS = {name: getattr(functional, name) for name in ACTIVATIONS.split()} 
     "small": lambda x: (torch.expm1(x * 1e-9) + torch.log1p(x * 1e-9)) * 1e9,
     "powers": lambda x: (1 + x.square()) ** 0.3 + 1.1**x + (x / 9).exp2() + (31 + x).log2() + (31 + x).log10(),
     "fused": lambda x: torch.lerp(x, x.tanh(), 0.3).addcmul(x, x.sigmoid(), value=2).addcdiv(x, 1 + x * x),
+    "softplus at its threshold": lambda x: functional.softplus(x, 1, 2),
+    "clamp": lambda x: x.clamp(-1, 2) + 3 * x.clamp(min=0) + 5 * x.clamp(max=1) + x.clone().clamp_(3, 3),
+    "one-sided clamps": lambda x: x.clamp_min(0) + 3 * x.clamp_max(1) + 5 * x.clone().clamp_max_(2),
+    "clamp by constant tensors": lambda x: x.clamp(torch.tensor(-1.0), torch.tensor(2.0)) + x.clamp_max(x.new_ones(())),
+    "clamp by variables": lambda x: x.clamp(min=2 - x) + x.clamp_max(3 * x) + torch.ones_like(x).clamp_min(x),
+    "extremes": lambda x: torch.maximum(x, 2 - x) + torch.minimum(x, torch.zeros_like(x)) + x.abs() + x.relu(),
     "masks": lambda x: torch.where((x > 1) ^ (x > -1) | x.isnan(), x, -x),
     "isinf": lambda x: torch.where(torch.where(x > 0, -math.inf, x).isinf(), x, 2 * x),
     "no_grad": without_gradient,

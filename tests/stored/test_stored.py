@@ -63,3 +63,13 @@ def test_a_stored_layer_starts_its_vectors_where_its_cell_said():
 
 def test_pickled_cells():
     assert unpickled("cells.pickle") == [leaky, ostinato.cells.slstm, ostinato.cells.LSTM]
+
+
+def test_a_stored_cell_keeps_its_slope_at_a_kink():
+    """Without input or biases, `elu` is at exactly 0."""
+    stored, fresh = unpickled("users_cell.pt"), ostinato.Recurrent(leaky, 3, 4, 2, bidirectional=True)
+    for name, weight in stored.named_parameters():
+        weight.data.mul_(not name.startswith("bias"))
+    fresh.load_state_dict(stored.state_dict())
+    found, wanted = (results(module, torch.zeros(2, 1, 3)) for module in (stored, fresh))
+    torch.testing.assert_close(found, wanted)

@@ -31,8 +31,9 @@ class ClippedLSTM:
         return lstm(x, r, state, self._clip)
 
     def _clip(self, c: Tensor) -> Tensor:
-        clipped = torch.clamp(c, self.low, self.high)
-        return torch.where(c == c, clipped, self.low) if self.clamp_nan else clipped
+        # Not torch.clamp, whose slope at a bound depends on the release.
+        c = torch.where(c == c, c, self.low if self.clamp_nan else c.detach())
+        return torch.where(c < self.low, self.low, torch.where(c > self.high, self.high, c))
 
 
 def gru(x: Tensors, r: Tensors, state: Tensors) -> Tensors:

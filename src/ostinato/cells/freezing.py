@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ostinato.cells.definition import Cell, Tensors
-from ostinato.cells.graph import Program, apply, as_node
-from ostinato.cells.operations import UnsupportedOperation
+from ostinato.cells.graph import Node, Program, apply, as_node
+from ostinato.cells.operations import UnsupportedOperation, clamp
 from ostinato.cells.recording import record_step
 
 
@@ -55,13 +55,20 @@ def freeze(cell: Cell, width: int, dtype: torch.dtype = torch.float32) -> str:
     return json.dumps([cell.name, *sizes, starts, body, [place[node] for node in new_state]]).encode().hex()
 
 
+def _stored(operation: str, *operands: Node) -> Node:
+    """Release 0.1.0 stored clamps, also within `elu` and `softplus`, and meant a slope of 1 at the bound."""
+    if operation == "clamp_max":
+        return clamp(operands[0], max=operands[1])
+    return clamp(*operands) if operation == "clamp_min" else apply(operation, *operands)
+
+
 @cache
 def thaw(text: str) -> Cell:
     name, gates, states, width, starts, body, results = json.loads(bytes.fromhex(text))
     parameters = _parameters(gates, states, len(starts))
     nodes = Program(parameters).inputs
     for line in body:
-        nodes.append(apply(line[0], *(nodes[at] for at in line[1:])) if isinstance(line, list) else as_node(line))
+        nodes.append(_stored(line[0], *(nodes[at] for at in line[1:])) if isinstance(line, list) else as_node(line))
     function = _Replay(text, Program(parameters, tuple(nodes[at] for at in results)))
     cell = Cell(name, gates, states, function, tuple(starts), tuple(starts.values()))
     return replace(cell, width=width) if width else cell

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
+
+import torch
 
 from ostinato.cells.graph import ONE, ZERO, Node, Operand, apply, as_mask, as_node
 
@@ -16,9 +18,27 @@ def _where(mask: Node, chosen: Node, otherwise: Node) -> Node:
     return apply("where", mask, chosen, otherwise)
 
 
-def _clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
-    x = x if min is None else apply("clamp_min", x, min)
-    return x if max is None else apply("clamp_max", x, max)
+def clamp(x: Node, min: Operand | None = None, max: Operand | None = None, *, slope_at_bound: float = 1) -> Node:
+    """Its derivative is the same in every release of PyTorch. The slope is 0, 0.5 or 1."""
+    for extreme, bound, order in (("maximum", min, 1), ("minimum", max, -1)):
+        if bound is not None and slope_at_bound == 0.5:
+            x = apply(extreme, x, bound)
+        elif bound is not None:
+            is_inside = apply("le" if slope_at_bound else "lt", *(bound, x)[::order])
+            x = _where(is_inside, x, apply(extreme, apply("detach", x), bound))
+    return x
+
+
+@cache
+def installed_clamps() -> dict[str, Callable[..., Node]]:
+    """By overload. PyTorch 2.14 changed the slope at a bound, differently for a number and a tensor."""
+    rows: dict[str, Callable[..., Node]] = {}
+    for overload, bound in (("default", 0.0), ("Tensor", torch.zeros(()))):
+        x = torch.zeros((), requires_grad=True)
+        own = partial(clamp, slope_at_bound=torch.autograd.grad(x.clamp_min(bound), x)[0].item())  # type: ignore[call-overload]
+        rows |= {f"clamp.{overload}": own, f"clamp_min.{overload}": own}
+        rows[f"clamp_max.{overload}"] = lambda x, max, own=own: own(x, max=max)
+    return rows
 
 
 def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
@@ -64,7 +84,7 @@ def _sign(x: Node) -> Node:
 
 
 def _softplus(x: Node, beta: Node = ONE, threshold: Operand = 20.0) -> Node:
-    curve = apply("log1p", apply("exp", apply("clamp_max", x * beta, threshold))) / beta
+    curve = apply("log1p", apply("exp", clamp(x * beta, max=threshold))) / beta
     return _where(apply("lt", threshold, x * beta), x, curve)
 
 
@@ -74,7 +94,7 @@ def _log_sigmoid(x: Node) -> Node:
 
 
 def _elu(x: Node, alpha: Node = ONE, scale: Node = ONE, input_scale: Node = ONE) -> Node:
-    curve = apply("expm1", apply("clamp_max", x, ZERO) * input_scale) * alpha
+    curve = apply("expm1", clamp(x, max=ZERO) * input_scale) * alpha
     return _where(apply("lt", ZERO, x), x, curve) * scale
 
 
@@ -96,9 +116,7 @@ def _hardsigmoid(x: Node) -> Node:
     return _hardtanh(x + 3.0, 0.0, 6.0) / 6.0
 
 
-_PRIMITIVE_NAMES = (
-    "mul abs exp expm1 log log1p erf sqrt sigmoid tanh maximum minimum clamp_min clamp_max relu lt le eq where"
-)
+_PRIMITIVE_NAMES = "mul abs exp expm1 log log1p erf sqrt sigmoid tanh maximum minimum relu lt le eq where"
 
 # Keyed by aten name: overloads and in-place forms share a row. Tensors and numbers arrive as nodes.
 OPERATIONS: dict[str, Callable[..., Node]] = {
@@ -145,7 +163,6 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "ne": lambda a, b: apply("not", apply("eq", a, b)),
     **{f"{kind}_{name}": partial(apply, name) for kind in ("logical", "bitwise") for name in ("and", "or", "not")},
     "masked_fill": lambda x, mask, value: _where(mask, value, x),
-    "clamp": _clamp,
     # Derivatives
     "sigmoid_backward": lambda gradient, y: gradient * ((ONE - y) * y),
     "tanh_backward": lambda gradient, y: gradient * (ONE - y * y),

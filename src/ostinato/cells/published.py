@@ -44,7 +44,7 @@ def slstm(x: Tensors, r: Tensors, state: Tensors) -> Tensors:
     f = functional.logsigmoid(f) + m
     # An empty memory takes the input's scale, or n could underflow to zero.
     m = torch.where(n == 0, i, torch.maximum(f, i))
-    i, f = torch.exp(i - m), torch.exp((f - m).clamp(max=0))
+    i, f = torch.exp(i - m), torch.exp(torch.where(f > m, 0, f - m))  # a clamp would not be smooth where f == i
     c, n = f * c + i * torch.tanh(z), f * n + i
     return torch.sigmoid(o) * c / n, c, n, m
 

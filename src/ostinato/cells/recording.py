@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from ostinato.cells.definition import Cell, Tensors
 from ostinato.cells.graph import ZERO, Node, Nodes, as_mask, as_node, as_number, inputs
-from ostinato.cells.operations import OPERATIONS, REDUCTIONS, UnsupportedOperation
+from ostinato.cells.operations import OPERATIONS, REDUCTIONS, UnsupportedOperation, installed_clamps
 from ostinato.frames import untraced
 from ostinato.internals import DISPATCH_MODE_LOCK, DispatchMode, is_in_custom_function
 
@@ -158,6 +158,7 @@ class _Recorder(DispatchMode):
         self.dtype = dtype
         self.differentiates = differentiates
         self.in_backward = False
+        self.operations = OPERATIONS | installed_clamps()
         # Tensors hash by identity, and being keys keeps them alive.
         self.nodes: dict[Tensor, Node] = {}
         # Tensors whose memory was written through another tensor, and the operation that did it.
@@ -208,11 +209,12 @@ class _Recorder(DispatchMode):
         return results
 
     def _expression(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
-        if func.namespace != "aten" or not (name in OPERATIONS or name in REDUCTIONS):
+        operation = self.operations.get(name) or self.operations.get(f"{name}.{func.__name__.partition('.')[2]}")
+        if func.namespace != "aten" or not (operation or name in REDUCTIONS):
             raise UnsupportedOperation(f"{func.namespace}.{name} is not supported")
         if "out" in kwargs or func is torch.ops.aten.view.dtype:
             raise UnsupportedOperation(f"{func} is not supported")
-        operation = OPERATIONS.get(name) or partial(REDUCTIONS[name], args[0].shape)
+        operation = operation or partial(REDUCTIONS[name], args[0].shape)
         try:
             return operation(*map(self.node_of, args), **{key: self.node_of(each) for key, each in kwargs.items()})
         except (UnsupportedOperation, TypeError) as error:
