@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 import re
+import sys
 
 import pytest
 import torch
@@ -180,6 +181,19 @@ def test_reductions_match_pytorch(expression):
     want = expression(functional.linear(x[0], layer.weight_ih_l0, layer.bias_ih_l0 + layer.bias_hh_l0))
     got = layer(x)[0][0]
     torch.testing.assert_close(*((own, *torch.autograd.grad(own, x, X[1].double())) for own in (got, want)))
+
+
+def test_a_cell_may_be_deeper_than_pythons_stack():
+    def expression(x):
+        for _ in range(2 * sys.getrecursionlimit()):
+            x = x.tanh()
+        return x if x.requires_grad else -x
+
+    cell, x = thaw(layer_of(expression).mode), POINTS.clone().requires_grad_()
+    y = expression(x)
+    expected = torch.stack([y, *torch.autograd.grad(y.sum(), x), torch.zeros_like(x)]).detach()
+    torch.testing.assert_close(run_traced(trace(cell), (POINTS,), (POINTS,), (torch.ones_like(x),)), expected)
+    assert lower(cell).slots == 1
 
 
 def test_a_vector_may_be_given_a_batch_axis():

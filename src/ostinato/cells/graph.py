@@ -105,16 +105,15 @@ def schedule(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
     """Every node that ``outputs`` need, operands first, leaving out the ``known`` ones and what only they need."""
     seen = set(known)
     order = []
-
-    def visit(node: Node) -> None:
-        if node not in seen:
-            seen.add(node)
-            for operand in node.operands:
-                visit(operand)
+    # Not by recursion, which a deep cell would exhaust.
+    pending = [(output, False) for output in outputs][::-1]
+    while pending:
+        node, has_operands = pending.pop()
+        if has_operands:
             order.append(node)
-
-    for output in outputs:
-        visit(output)
+        elif node not in seen:
+            seen.add(node)
+            pending += [(node, True), *((operand, False) for operand in reversed(node.operands))]
     return order
 
 

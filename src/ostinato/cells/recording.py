@@ -7,7 +7,7 @@ import os
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ostinato.cells.definition import Cell, Tensors
-from ostinato.cells.graph import ZERO, Node, Nodes, as_mask, as_node, as_number, inputs
+from ostinato.cells.graph import ZERO, Node, Nodes, as_mask, as_node, as_number, inputs, schedule
 from ostinato.cells.operations import OPERATIONS, REDUCTIONS, UnsupportedOperation, installed_clamps
 from ostinato.frames import untraced
 from ostinato.internals import DISPATCH_MODE_LOCK, DispatchMode, is_in_custom_function
@@ -103,11 +103,9 @@ def _record(cell: Cell) -> Recording:
     return Recording(new_state, *(tuple(islice(nodes, len(group))) for group in arguments))
 
 
-@cache
 def _has_gradient(node: Node) -> bool:
-    if node.is_mask or node.operation == "detach":
-        return False
-    return node.operation == "input" or any(map(_has_gradient, node.operands))
+    barriers = [each for each in schedule([node]) if each.is_mask or each.operation == "detach"]
+    return any(each.operation == "input" for each in schedule([node], known=barriers))
 
 
 def _in_dtype_of(result: Tensor, node: Node, name: str, args: tuple[Any, ...]) -> Node:
