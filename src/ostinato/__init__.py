@@ -12,6 +12,8 @@ from ostinato.nn.explain import explain
 from ostinato.nn.modules import GRU, LSTM, RNN
 from ostinato.nn.recurrent import Recurrent
 
+__version__ = "0.2.0"
+
 __all__ = [
     "GRU",
     "LSTM",

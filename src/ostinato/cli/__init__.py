@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from ostinato import __version__
 from ostinato.cli.bench import command as bench
 from ostinato.cli.driver import command as driver
 from ostinato.cli.driver import replay
@@ -27,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Sequence[str]) -> int:
     parser = Parser(prog="ostinato", description="Recurrent networks for PyTorch on persistent GPU kernels.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for command in (bench, driver, replay):
         command.register(commands)
