@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ostinato.errors import UnsupportedError
-from ostinato.internals import is_any_autocast_on, is_jit_tracing, lacks_memory
+from ostinato.internals import assert_on_device, is_any_autocast_on, is_jit_tracing, lacks_memory
 from ostinato.network import Network
 from ostinato.sequences import MAX_ROWS, send_to
 
@@ -167,7 +167,7 @@ def bounded_lengths(lengths: Tensor, steps: int, where: torch.device) -> Tensor:
     if lengths.device != where:
         raise ArgumentError(f"lengths is on {lengths.device}, but input is on {where}")
     bounded = lengths.clamp(0, steps)
-    torch._assert_async((bounded == lengths).all(), message)
+    assert_on_device((bounded == lengths).all(), message)
     return bounded
 
 

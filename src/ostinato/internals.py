@@ -1,30 +1,79 @@
-"""PyTorch's private names, which a new release may move. `frames.py` has Dynamo's."""
+"""PyTorch's private names, which a new release may move. `frames.py` has Dynamo's.
+
+Each is looked up once. One that is gone gives way to a slower substitute, or to an error in the feature that needs it.
+"""
 
 import threading
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pkgutil import resolve_name
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ostinato.errors import UnsupportedError
 from ostinato.frames import untraced
 
-autocast_off = torch._C._DisableAutocast
-is_any_autocast_on = torch._C._is_any_autocast_enabled
-is_jit_tracing = torch._C._is_tracing
-backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-dispatch_mode_count = torch._C._len_torch_dispatch_stack
-dispatch_modes_off = torch._C._DisableTorchDispatch
 
-_SYMBOLIC_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+def _find(name: str, otherwise: Any = None) -> Any:
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+def _require(name: str, feature: str) -> Any:
+    def refuse(*arguments: Any, **options: Any) -> NoReturn:
+        raise UnsupportedError(f"PyTorch {torch.__version__} lacks {name}, which ostinato needs for {feature}")
+
+    return _find(name, refuse)
+
+
+@contextmanager
+def _public_autocast_off() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
+def _public_precision(backend: str, operation: str) -> str:
+    backends: Any = torch.backends
+    return (backends.cudnn.rnn if operation == "rnn" else backends.cuda.matmul).fp32_precision
+
+
+# The public ways cost the host more in every call.
+autocast_off = _find("torch._C:_DisableAutocast", _public_autocast_off)
+is_jit_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
+current_gpu = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)
+current_stream = _find("torch._C:_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
+current_blas_handle = _find("torch._C:_cuda_getCurrentBlasHandle", torch.cuda.current_blas_handle)
+_precision = _find("torch._C:_get_fp32_precision_getter", _public_precision)
+
+# Without these, the answer that is always safe.
+is_any_autocast_on = _find("torch._C:_is_any_autocast_enabled", lambda: True)
+backward_keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph", lambda: True)
+dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack", lambda: 1)
+_dispatch_mode = _find("torch._C:_get_dispatch_mode", lambda key: True)
+_SYMBOLIC_MODES = [_find(f"torch._C:_TorchDispatchModeKey.{key}") for key in ("FAKE", "PROXY")]
+
+# Without these, a transform's tensors and fake ones are refused when a kernel asks for their address.
+_are_transforms_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
+_FakeTensor = _find("torch._subclasses:FakeTensor")
+
+assert_on_device = _require("torch:_assert_async", "lengths on a GPU")
+add_each = _require("torch:_foreach_add_", "accumulating gradients")
+copy_each = _require("torch:_foreach_copy_", "writing gradients to `out`")
+dispatch_modes_off = _require("torch._C:_DisableTorchDispatch", "Triton's interpreter")
+_is_forward_grad_enabled = _require("torch._C:_is_fwd_grad_enabled", "a cell of your own")
 
 # A dispatch mode saves and restores process-wide flags, so those of two threads must not overlap.
 DISPATCH_MODE_LOCK = threading.RLock()
+_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
+_Mode: Any = _find(_MODE) or type("Missing", (), {"__init__": _require(_MODE, "its own algorithms")})
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(_Mode):
     """Enter it under `DISPATCH_MODE_LOCK`."""
 
     @classmethod
@@ -32,21 +81,9 @@ class DispatchMode(TorchDispatchMode):
         return False  # skipping would import Dynamo, which takes seconds
 
 
-def current_gpu() -> int:
-    return torch._C._cuda_getDevice()
-
-
-def current_stream(gpu: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(gpu)
-
-
-def current_blas_handle() -> int:
-    return torch._C._cuda_getCurrentBlasHandle()
-
-
 def allows_tf32(operation: str) -> bool:
     """For "rnn" or "matmul". It is what `fp32_precision` reads, and the older `allow_tf32` sets it too."""
-    return torch._C._get_fp32_precision_getter("cuda", operation) == "tf32"
+    return _precision("cuda", operation) == "tf32"
 
 
 def is_exporting() -> bool:
@@ -57,24 +94,40 @@ def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def lacks_memory(tensor: Tensor) -> bool:
+    """True of a wrapper subclass and of autograd's symbolic zeros. Their address is null."""
+    return tensor._python_dispatch or tensor._is_zerotensor()  # type: ignore[attr-defined]
+
+
+if not hasattr(torch.compiler, "_is_exporting_flag"):
+    is_exporting = torch.compiler.is_exporting
+
+if not hasattr(forward_ad, "_current_level"):
+
+    def is_forward_mode() -> bool:
+        probe = torch.empty(0)
+        return forward_ad.unpack_dual(probe).primal is not probe
+
+
+if not (hasattr(Tensor, "_python_dispatch") and hasattr(Tensor, "_is_zerotensor")):
+
+    def lacks_memory(tensor: Tensor) -> bool:
+        return tensor.numel() > 0 and not tensor.is_meta and not tensor.data_ptr()
+
+
 def is_in_custom_function() -> bool:
     """An `autograd.Function` turns forward-mode derivatives off while it runs, which `no_grad` does not."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (_is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is active."""
-    return torch._C._are_functorch_transforms_active() or is_forward_mode()
+    return _are_transforms_active() or is_forward_mode()
 
 
 @untraced
 def is_symbolic(x: Any) -> bool:
     """Whether `make_fx` or fake tensors are following the call. They cannot see a launch."""
-    if dispatch_mode_count() and any(torch._C._get_dispatch_mode(key) is not None for key in _SYMBOLIC_MODES):
+    if dispatch_mode_count() and any(key is None or _dispatch_mode(key) is not None for key in _SYMBOLIC_MODES):
         return True
-    return type(x) is FakeTensor
-
-
-def lacks_memory(tensor: Tensor) -> bool:
-    """True of a wrapper subclass and of autograd's symbolic zeros. Their address is null."""
-    return tensor._python_dispatch or tensor._is_zerotensor()  # type: ignore[attr-defined]
+    return type(x) is _FakeTensor

@@ -222,7 +222,7 @@ class _Recorder(DispatchMode):
         """The derivative will come from the graph alone, so whatever else would shape it goes in or is refused."""
         if is_in_custom_function():
             raise UnsupportedOperation("torch.autograd.Function is not supported; shape a gradient with detach")
-        if func._schema.is_mutable:
+        if func.overloadpacket.__name__.endswith("_"):
             self._note_write(args[0], str(func.overloadpacket))
         return node if torch.is_grad_enabled() else OPERATIONS["detach"](node)
 

@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.fx.node import map_aggregate
 
 from ostinato.internals import DispatchMode
 
@@ -32,4 +32,6 @@ class Allocations(DispatchMode):
 
 
 def _storages(values: Any) -> list[Any]:
-    return [leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_meta]
+    leaves: list[Any] = []
+    map_aggregate(values, leaves.append)
+    return [leaf.untyped_storage() for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_meta]

@@ -18,6 +18,7 @@ from ostinato.engine.explanation import Explanation, explain_program
 from ostinato.engine.routing import Route, route
 from ostinato.engine.run import Request, program_of, running_on
 from ostinato.engine.selection import stack_for
+from ostinato.internals import add_each, copy_each
 from ostinato.interop.batches import DataLayout, dimensions_of, sequences_of
 from ostinato.interop.description import Description, listed_weights, require_description
 
@@ -164,7 +165,7 @@ def backward_weights(
         found = phases.backward_weights(call, saved, workspace._gradients, [True] * len(network.weight_keys))
         gradients = [gradient for gradient in found if gradient is not None]
         if targets:
-            (torch._foreach_add_ if accumulate else torch._foreach_copy_)(targets, gradients)
+            (add_each if accumulate else copy_each)(targets, gradients)
     return dict(zip(network.weight_shapes, targets or gradients, strict=True))
 
 
