@@ -1,5 +1,6 @@
 """Compiling and launching, with every question about Triton's version."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -36,6 +37,12 @@ POINTER_TYPES = {
     torch.bool: "*u8",
 }
 
+# Triton sets its driver up and builds its launchers without a lock.
+_LOADING = threading.Lock()
+# Triton 3.8 unloads a kernel that is collected, but tapes and CUDA graphs keep only its handle. And of two threads that
+# miss a cache together, one gets a `Kernel` that the cache does not keep.
+_loaded: list[Any] = []
+
 
 class Kernel:
     """A jit function `(*arguments, constants)`, compiled once for each pattern of its arguments.
@@ -69,10 +76,8 @@ class Kernel:
             return lambda *last: call_with_tensors(interpret, (*arguments, *last, self.constants))
         pattern: list[Any] = [None if is_rehearsal else where.index]
         values = _to_addresses(arguments, pattern)
-        variant = self._variants.get(key := tuple(pattern))
-        if variant is None:
-            variant = self._variants[key] = self._load(self.compile((*arguments, *last)))
-        compiled, resident_blocks = variant
+        key = tuple(pattern)
+        compiled, resident_blocks = self._variants.get(key) or self._new_variant(key, (*arguments, *last))
         if self.is_cooperative and grid[0] * grid[1] * grid[2] > resident_blocks:
             raise DoesNotFitError(f"the device keeps only {resident_blocks} of its blocks resident")
         if is_rehearsal:
@@ -87,6 +92,13 @@ class Kernel:
                 recorder.note(run, (*grid, stream, *handles, *arguments, *last, None))
 
         return launch
+
+    def _new_variant(self, key: tuple[Any, ...], arguments: tuple[Any, ...]) -> tuple[Any, int]:
+        with _LOADING:
+            if key not in self._variants:
+                self._variants[key] = self._load(self.compile(arguments))
+                _loaded.append(self._variants[key])
+        return self._variants[key]
 
     def compile(self, arguments: Sequence[Any]) -> Any:
         """Compile for the device's architecture, which needs no GPU."""
@@ -114,7 +126,7 @@ class Kernel:
     def _load(self, compiled: Any) -> tuple[Any, int]:
         """The kernel, ready to launch, and how many of its blocks can be resident."""
         try:
-            compiled._init_handles()
+            compiled.run  # noqa: B018 (reading it loads the kernel)
         except OutOfResources as error:
             raise DoesNotFitError(str(error)) from error
         resident_blocks = self.device.processors  # a kernel that loads fits once on every processor
