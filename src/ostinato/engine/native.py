@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -88,9 +87,9 @@ def _run_layers(
     trains = dropout > 0 or (not x.is_cpu and needs_gradients((x, *states, *weights)))
     options = (weights, network.bias, layers, dropout, trains, network.bidirectional)
     arguments = (x, hx, *options, request.batch_major) if sizes is None else (x, sizes, hx, *options)
-    # cuDNN warns that the weights are not flattened, which ours never are.
-    with warnings.catch_warnings(action="ignore", category=UserWarning) if x.is_cuda else nullcontext():
-        return OPERATORS[network.cell.name](*arguments)
+    if x.is_cuda:  # ours are never flattened; `catch_warnings` would race with other threads
+        warnings.filterwarnings("ignore", "RNN module weights are not part of", UserWarning, __name__)
+    return OPERATORS[network.cell.name](*arguments)
 
 
 class TwiceDifferentiable(torch.autograd.Function):
