@@ -1,6 +1,7 @@
 """Choosing who runs a call: the kernels, the loop or PyTorch's operator."""
 
 import importlib.util
+import threading
 import warnings
 from functools import cache
 from typing import NamedTuple
@@ -13,6 +14,11 @@ from ostinato.layer import Precision
 from ostinato.plan import Device
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+OFF_GPU = "the kernels need a GPU (or TRITON_INTERPRET=1), and the input is on {}"
+NEEDS = "They need Triton, a C compiler, a writable TRITON_CACHE_DIR, and for NVIDIA libcublas.so and cuda-bindings"
+PASSING_CAUSES = ("out of memory", "stream is capturing")  # these must not decide the route for good
+
+_ASKING = threading.Lock()
 
 
 class Route(NamedTuple):
@@ -34,25 +40,37 @@ def _kernel_device(where: torch.device, dtype: torch.dtype, forced: bool) -> Dev
     """The device's facts, or why the kernels cannot run."""
     if dtype not in KERNEL_DTYPES:
         return f"the kernels do not take {dtype}"
-    off_gpu = f"the kernels need a GPU (or TRITON_INTERPRET=1), and the input is on {where}"
     if where.type != "cuda" and not (forced and where.type == "cpu"):
-        return off_gpu
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    from ostinato.kernels import devices
-    from ostinato.kernels.interpreter import INTERPRETING
+        return OFF_GPU.format(where)
+    with _ASKING:
+        device = _ask_toolchain(where)
+    if isinstance(device, Device) and device.backend == "interpreter" and not forced:
+        return "Triton's interpreter runs only a forced algorithm"
+    return device
 
-    if INTERPRETING:
-        return devices.INTERPRETER if forced else "Triton's interpreter runs only a forced algorithm"
-    if where.type != "cuda":
-        return off_gpu
-    if torch.version.cuda and torch.cuda.get_device_capability(where) < (8, 0):
-        return "the kernels need an NVIDIA GPU from Ampere on"
+
+@cache
+def _ask_toolchain(where: torch.device) -> Device | str:
     try:
+        if importlib.util.find_spec("triton") is None:
+            raise ImportError("Triton is not installed")
+        from ostinato.kernels import devices
+        from ostinato.kernels.interpreter import INTERPRETING
+
+        if INTERPRETING:
+            return devices.INTERPRETER
+        if where.type != "cuda":
+            return OFF_GPU.format(where)
+        if torch.version.cuda and torch.cuda.get_device_capability(where) < (8, 0):
+            return "the kernels need an NVIDIA GPU from Ampere on"
         return devices.gpu_facts(where.index)
-    except UnsupportedError as error:
-        warnings.warn(f"ostinato's kernels are not in use. {error}", stacklevel=1)
-        return str(error)
+    except Exception as error:  # Triton, its compilers and the driver's bindings share no base class
+        if any(cause in str(error) for cause in PASSING_CAUSES):
+            raise
+        reason = f"the toolchain failed with {type(error).__name__}: {error}"
+        if where.type == "cuda":
+            warnings.warn(f"ostinato's kernels are not in use on {where}. {NEEDS}, and {reason}", stacklevel=1)
+        return reason
 
 
 @cache

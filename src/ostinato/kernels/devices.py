@@ -1,13 +1,15 @@
 """Finding a device's facts."""
 
 from functools import cache
-from subprocess import CalledProcessError
+from importlib import import_module
 
 import torch
 import triton
 import triton.language as tl
 
-from ostinato.errors import UnsupportedError
+from ostinato import matmul
+from ostinato.cells import LSTM
+from ostinato.cells.tracing import trace
 from ostinato.kernels.clusters import resident_clusters
 from ostinato.kernels.constants import Constants
 from ostinato.kernels.launch import Kernel
@@ -24,23 +26,21 @@ def _probe(CONSTANTS: tl.constexpr) -> None:
 
 @cache
 def gpu_facts(index: int) -> Device:
-    try:
-        return _ask_triton(index)
-    except (OSError, CalledProcessError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
-            raise
-        raise UnsupportedError(f"Triton needs a C compiler and a writable TRITON_CACHE_DIR: {error}") from error
-
-
-def _ask_triton(index: int) -> Device:
+    """It tries each part of the toolchain, so that a missing one raises here and not in the middle of a call."""
+    import_module("ostinato.kernels.scans")
+    trace(LSTM)
     with torch.cuda.device(index):
         target = triton.runtime.driver.active.get_current_target()
         properties = triton.runtime.driver.active.utils.get_device_properties(index)
         device = Device(target.backend, target.arch, properties["multiprocessor_count"], properties["max_shared_mem"])
+        kernel = Kernel(_probe, Constants(), device, num_warps=8)
+        kernel((0, 1, 1), torch.device("cuda", index))  # an empty grid goes as far as Triton's launcher
+        if device.backend == "cuda":
+            matmul._cublas()
         if device.arch != 90:
             return device
         # Clusters cannot span groups of processors, whose sizes differ from chip to chip: only the driver knows.
-        probe = Kernel(_probe, Constants(), device, num_warps=8).compile(())
-        probe._init_handles()
+        probe = kernel.compile(())
+        probe.run  # noqa: B018 (reading it loads the kernel)
         counts = tuple(resident_clusters(probe, width, device.shared_bytes) for width in range(1, MAX_CLUSTER + 1))
         return device._replace(resident_clusters=counts)
