@@ -61,6 +61,9 @@ _SYMBOLIC_MODES = [_find(f"torch._C:_TorchDispatchModeKey.{key}") for key in ("F
 _are_transforms_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 _FakeTensor = _find("torch._subclasses:FakeTensor")
 
+# Without this, PyTorch's operator is as exposed to a hook as it is in `torch.nn`.
+saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_is_tracing: None)
+
 assert_on_device = _require("torch:_assert_async", "lengths on a GPU")
 add_each = _require("torch:_foreach_add_", "accumulating gradients")
 copy_each = _require("torch:_foreach_copy_", "writing gradients to `out`")
@@ -113,6 +116,11 @@ if not (hasattr(Tensor, "_python_dispatch") and hasattr(Tensor, "_is_zerotensor"
 
     def lacks_memory(tensor: Tensor) -> bool:
         return tensor.numel() > 0 and not tensor.is_meta and not tensor.data_ptr()
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """It counts in-place changes, except those of an inference tensor."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
 def is_in_custom_function() -> bool:

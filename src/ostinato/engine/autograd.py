@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato.checks import addressable
 from ostinato.engine import phases
-from ostinato.engine.call import Call, Saved
+from ostinato.engine.call import Call
+from ostinato.engine.saving import forms_for, linked, pinned, readable, saved_from
 from ostinato.frames import untraced
 from ostinato.internals import autocast_off, backward_keeps_graph
 
@@ -22,27 +22,28 @@ class Recurrence(torch.autograd.Function):
         y, final, saved = phases.forward(call, x, tensors[:states], tensors[states:])
         ctx.call = call
         ctx.set_materialize_grads(False)
-        # The resets are saved only so that autograd notices if the caller overwrites them before backward.
-        ctx.save_for_backward(call.sequences.resets, *saved.inputs, *saved.records, *tensors)
+        # Of the call's own tensors, only the resets are the caller's, who may change them.
+        ctx.save_for_backward(*pinned((x, *tensors, call.sequences.resets)), *saved.inputs[1:], *saved.records)
+        ctx.forms = forms_for(call.stack.network, x.shape, call.state_shape, x.dtype, x.device)
         return y, *final
 
     @staticmethod
     @untraced
     def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         call: Call = ctx.call
-        layers, states = call.stack.network.num_layers, call.stack.network.cell.states
-        _, *stored = ctx.saved_tensors
-        saved, tensors = Saved(stored[:layers], stored[layers : 2 * layers]), stored[2 * layers :]
-        wanted = ctx.needs_input_grad[1:]
+        wanted, outputs = ctx.needs_input_grad[1:], len(output_gradients)
+        tensors, end = readable(output_gradients + ctx.saved_tensors, ctx.forms), outputs + len(wanted)
+        given, inputs, resets = tensors[:outputs], tensors[outputs:end], tensors[end]
+        if resets is not None:
+            call = call._replace(sequences=call.sequences._replace(resets=resets))
         with autocast_off():
             if torch.is_grad_enabled():
-                return None, *differentiable_backward(call, [saved.inputs[0], *tensors], output_gradients, wanted)
+                return None, *differentiable_backward(call, linked(ctx, inputs), given, wanted)
+            saved = saved_from(inputs[0], tensors[end + 1 :])
             is_last_use = not backward_keeps_graph()
             if is_last_use:  # the records are about to be overwritten, so a retry after an error must be refused
                 torch.autograd.graph.increment_version(saved.records)
-            return None, *phases.backward(
-                call, saved, tensors[states:], [*map(addressable, output_gradients)], wanted, is_last_use
-            )
+            return None, *phases.backward(call, saved, inputs[outputs:], given, wanted, is_last_use)
 
 
 def differentiable_backward(

@@ -12,8 +12,9 @@ from ostinato.engine.autograd import differentiable_backward
 from ostinato.engine.dropout import Dropout
 from ostinato.engine.routing import Route
 from ostinato.engine.run import Request, call_of, needs_gradients
+from ostinato.engine.saving import checking_hooks, forms_of, linked, pinned, readable
 from ostinato.frames import untraced
-from ostinato.internals import autocast_off, backward_keeps_graph
+from ostinato.internals import autocast_off, backward_keeps_graph, is_jit_tracing
 
 OPERATORS: dict[str, Any] = {"lstm": torch.lstm, "gru": torch.gru, "tanh": torch.rnn_tanh, "relu": torch.rnn_relu}
 CELL_OPERATORS: dict[str, Any] = {
@@ -49,7 +50,7 @@ def _run(request: Request, dropout: Dropout | None) -> Sequence[Any]:
         for state, size in zip(request.initial, request.network.state_sizes, strict=True)
     ]
     # The tensors are cast already, and cuDNN's own rule would turn bfloat16 into float16.
-    with autocast_off():
+    with autocast_off(), checking_hooks():
         if not request.returns_output:
             return None, *_run_cell(request, states)
         if x.dim() == 3 or request.batch_sizes is not None:
@@ -83,8 +84,12 @@ def _run_layers(
     request: Request, x: Tensor, states: Sequence[Tensor], weights: list[Tensor], layers: int, dropout: float
 ) -> Sequence[Tensor]:
     network, sizes, hx = request.network, request.batch_sizes, states if len(states) > 1 else states[0]
+    has_backward = needs_gradients((x, *states, *weights))
+    if has_backward and x.is_cpu and not is_jit_tracing():
+        # oneDNN saves what it is given, and a view stays if a weight's `data` is replaced.
+        weights = [weight.view_as(weight) for weight in weights]
     # cuDNN differentiates only in training mode, which differs from evaluation in nothing but dropout.
-    trains = dropout > 0 or (not x.is_cpu and needs_gradients((x, *states, *weights)))
+    trains = dropout > 0 or (has_backward and not x.is_cpu)
     options = (weights, network.bias, layers, dropout, trains, network.bidirectional)
     arguments = (x, hx, *options, request.batch_major) if sizes is None else (x, sizes, hx, *options)
     if x.is_cuda:  # ours are never flattened; `catch_warnings` would race with other threads
@@ -106,17 +111,20 @@ class TwiceDifferentiable(torch.autograd.Function):
         count = len(request.initial)
         with torch.enable_grad():
             ctx.results = _run(request._replace(x=x, initial=rest[:count], weights=rest[count:]), ctx.call.dropout)
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*pinned(tensors))
+        ctx.forms = forms_of((*ctx.results, *tensors))
         return tuple(result.detach() for result in ctx.results)
 
     @staticmethod
     @untraced
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, wanted = list(ctx.saved_tensors), ctx.needs_input_grad[1:]
+        wanted, outputs = ctx.needs_input_grad[1:], len(output_gradients)
+        tensors = readable(output_gradients + ctx.saved_tensors, ctx.forms)
+        given, inputs = tensors[:outputs], tensors[outputs:]
         if torch.is_grad_enabled():
             with autocast_off():
-                return None, *differentiable_backward(ctx.call, tensors, output_gradients, wanted)
+                return None, *differentiable_backward(ctx.call, linked(ctx, inputs), given, wanted)
         leaves = [leaf for leaf, want in zip(ctx.leaves, wanted, strict=True) if want]
         keeps = backward_keeps_graph()
-        gradients = iter(torch.autograd.grad(ctx.results, leaves, output_gradients, retain_graph=keeps))
+        gradients = iter(torch.autograd.grad(ctx.results, leaves, given, retain_graph=keeps))
         return None, *(next(gradients) if want else None for want in wanted)

@@ -17,22 +17,24 @@ from ostinato.engine.dropout import Dropout
 from ostinato.engine.explanation import Explanation, explain_program
 from ostinato.engine.routing import Route, route
 from ostinato.engine.run import Request, program_of, running_on
+from ostinato.engine.saving import readable
 from ostinato.engine.selection import stack_for
-from ostinato.internals import add_each, copy_each
+from ostinato.internals import add_each, copy_each, version_of
 from ostinato.interop.batches import DataLayout, dimensions_of, sequences_of
 from ostinato.interop.description import Description, listed_weights, require_description
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reserve:
-    """What a training `forward` leaves for `backward_data`. It refers to x and the weights: keep them
-    unchanged until the last backward call.
+    """What a training `forward` leaves for `backward_data`. It refers to x and the weights, and a backward call
+    refuses one that it reads and that has been changed in place.
     """
 
     _call: Call
     _saved: Saved
     _weights: Sequence[Tensor]
     _padding_value: float
+    _versions: Sequence[int | None]  # of x and the weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,9 +121,11 @@ def forward_for(
         drops = training and description.dropout > 0 and network.num_layers > 1
         dropout = Dropout.over(sequences, description.dropout, _seed_tensor(seed, x.device)) if drops else None
         call = Call(stack_for(program), sequences, dropout, state_shape)
-        listed = [*map(checks.addressable, listed)]
-        y, final, saved = phases.forward(call, checks.addressable(x), initial, listed)
-        reserve = Reserve(call, saved, listed, padding_value) if training else None
+        x, *listed = readable((x, *listed))
+        if training:  # an alias stays if `data` is replaced
+            x, *listed = (tensor.detach() for tensor in (x, *listed))
+        y, final, saved = phases.forward(call, x, initial, listed)
+        reserve = Reserve(call, saved, listed, padding_value, [*map(version_of, (x, *listed))]) if training else None
         return Outputs(
             _padded(y, call, padding_value),
             *_h_and_c(final),
@@ -139,10 +143,11 @@ def backward_data(
     call, saved = reserve._call, reserve._saved
     network, x = call.stack.network, saved.inputs[0]
     checks.require_like_input("dy", dy, (*x.shape[:-1], network.output_size), x)
+    _require_unchanged("a weight", reserve._weights, reserve._versions[1:])
     with running_on(x):
         final = _checked_states({"dhy": dhy, "dcy": dcy}, call.state_shape, network.state_sizes, x)
         dx, initial, gradients = phases.backward_data(
-            call, saved, reserve._weights, checks.addressable(dy), final, True, [True] * len(final)
+            call, saved, reserve._weights, readable([dy])[0], final, True, [True] * len(final)
         )
         dx = _padded(dx, call, reserve._padding_value)
     return DataGradients(dx, *_h_and_c(initial), Workspace(reserve, gradients))
@@ -161,6 +166,7 @@ def backward_weights(
     targets = [] if out is None else listed_weights("out", out, network)
     if targets:
         checks.check_weights(targets, x, network)
+    _require_unchanged("x", [x], workspace._reserve._versions[:1])
     with running_on(x):
         found = phases.backward_weights(call, saved, workspace._gradients, [True] * len(network.weight_keys))
         gradients = [gradient for gradient in found if gradient is not None]
@@ -173,6 +179,11 @@ def route_for(x: Tensor) -> Route:
     return route(current_choice().name, x.device, x.dtype, "separate phases")
 
 
+def _require_unchanged(name: str, tensors: Sequence[Tensor], versions: Sequence[int | None]) -> None:
+    if [*map(version_of, readable(tensors))] != versions:
+        raise ArgumentError(f"{name} has been changed in place since forward")
+
+
 def _checked_states(
     given: dict[str, Tensor | None], shape: tuple[int, ...], sizes: tuple[int, ...], x: Tensor
 ) -> list[Tensor | None]:
@@ -181,7 +192,7 @@ def _checked_states(
             raise ArgumentError(f"{name} was given, but only an LSTM has a cell state")
         if state is not None:
             checks.require_like_input(name, state, (*shape, sizes[index]), x)
-    return [*map(checks.addressable, given.values())][: len(sizes)]
+    return readable([*given.values()])[: len(sizes)]
 
 
 def _h_and_c(states: OptionalStates) -> tuple[Tensor, Tensor | None]:

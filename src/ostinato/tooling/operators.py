@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from ostinato.cells.tracing import trace
-from ostinato.checks import addressable
 from ostinato.choice import Choice
 from ostinato.engine import phases
-from ostinato.engine.call import Call, Saved
+from ostinato.engine.call import Call
 from ostinato.engine.routing import route
 from ostinato.engine.run import Request, call_of, running_on
+from ostinato.engine.saving import linked, pinned, readable, require_forms, result_shapes, saved_from
 from ostinato.layer import Layer
-from ostinato.network import Network
 from ostinato.tooling.arguments import network_from, request_from
 from ostinato.tooling.onnx import refuse_inexpressible
 
@@ -29,32 +28,25 @@ CALL = (
 
 def _request(arguments: Sequence[Any], is_symbolic: bool) -> Request:
     x, states, weights, lengths, resets, _, network, batch_major, dropout, _, _ = arguments
-    request = request_from(x, states, weights, lengths, resets, network, batch_major, dropout, is_symbolic)
-    if is_symbolic:
-        return request
-    x, initial, weights = request.addressable_tensors()
-    return request._replace(x=x, initial=initial, weights=weights)
+    if not is_symbolic:
+        (x, lengths, resets), states, weights = map(readable, ((x, lengths, resets), states, weights))
+    return request_from(x, states, weights, lengths, resets, network, batch_major, dropout, is_symbolic)
 
 
 def _call(request: Request, arguments: Sequence[Any], saves: bool) -> Call:
     seed, _, _, _, algorithm, portable = arguments[5:]
+    (seed,) = readable([seed], [((1,), torch.int64, request.x.device)])
     chosen = route(algorithm, request.x.device, request.x.dtype, "form that a compiler need not unroll")
     return call_of(request, chosen, Choice(algorithm, portable), saves, seed)
 
 
-def _any_layer(network: Network, dtype: torch.dtype) -> Layer:
-    """For the layout of the records, which all layers share."""
-    return Layer(network.cell, 0, network.hidden_size, network.proj_size, network.directions, dtype, "exact")
+def _result_shapes(request: Request, saves: bool) -> list[tuple[int, ...]]:
+    results, made = result_shapes(request.network, request.x.shape[:-1], request.state_shape, request.x.dtype)
+    return results + made * saves
 
 
 def _blank_results(request: Request, saves: bool) -> list[Tensor]:
-    network, x = request.network, request.x
-    output = (*x.shape[:-1], network.output_size)
-    shapes = [output, *network.state_result_shapes(x.shape[:-1], request.state_shape)]
-    if saves:
-        record = (request.sequences.rows, network.directions, _any_layer(network, x.dtype).record.pitch)
-        shapes += [output] * (network.num_layers - 1) + [record] * network.num_layers
-    return [x.new_empty(shape) for shape in shapes]
+    return [request.x.new_empty(shape) for shape in _result_shapes(request, saves)]
 
 
 def _clear_unwritten(record: Tensor, layer: Layer, active: Tensor | None) -> None:
@@ -100,14 +92,14 @@ def _(*arguments: Any) -> list[Tensor]:
 def recurrence_backward(given: Any, saved: list[Tensor], wanted: list[bool], *arguments: Any) -> Any:
     """The wanted ones among the gradients of (x, *states, *weights). The records are left as they are."""
     request = _request(arguments, False)
+    forms = [(shape, request.x.dtype, request.x.device) for shape in _result_shapes(request, True)]
+    dy, *tensors = readable([*given, *saved], forms)
     if not request.x.numel():
         return [blank.zero_() for blank in _blank_gradients(given, saved, wanted, *arguments)]
-    layers, states = request.network.num_layers, request.network.cell.states
-    saved = [tensor.contiguous() for tensor in saved]
-    kept = Saved([request.x, *saved[: layers - 1]], saved[layers - 1 :])
+    states = request.network.cell.states
+    final, kept = tensors[:states], saved_from(request.x, tensors[states:])
     with running_on(request.x):
         call = _call(request, arguments, True)
-        dy, *final = map(addressable, given)
         first_weight = len(wanted) - len(request.weights)
         wants_initial = wanted[1:first_weight] or [False] * states
         dx, initial, slots = phases.backward_data(call, kept, request.weights, dy, final, wanted[0], wants_initial)
@@ -119,6 +111,8 @@ def recurrence_backward(given: Any, saved: list[Tensor], wanted: list[bool], *ar
 @recurrence_backward.register_fake
 def _blank_gradients(given: Any, saved: Any, wanted: list[bool], *arguments: Any) -> list[Tensor]:
     x, states, weights = arguments[:3]
+    # One tensor on the meta device is enough to send a real call here.
+    require_forms([*saved, *weights], [(tensor.shape, x.dtype, x.device) for tensor in (*saved, *weights)])
     return [x.new_empty(tensor.shape) for tensor, want in zip((x, *states, *weights), wanted, strict=True) if want]
 
 
@@ -128,14 +122,17 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.state_count, ctx.weight_count = len(states), len(weights)
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*output[ctx.results :])
-    ctx.save_for_backward(x, lengths, resets, seed, *states, *weights, *output[ctx.results :])
+    ctx.save_for_backward(*pinned((x, *states, *weights, lengths, resets, seed)), *output[ctx.results :])
 
 
 def _differentiate(ctx: Any, output_gradients: list[Tensor | None]) -> tuple[Any, ...]:
-    x, lengths, resets, seed, *rest = ctx.saved_tensors
-    states, rest = rest[: ctx.state_count], rest[ctx.state_count :]
-    arguments = (x, states, rest[: ctx.weight_count], lengths, resets, seed, *ctx.options)
-    saved = rest[ctx.weight_count :] or recurrence(*arguments, True)[ctx.results :]
+    tensors, count = ctx.saved_tensors, 1 + ctx.state_count + ctx.weight_count
+    # Unlinked, a second derivative would be zero, where it should be refused.
+    x, *rest = linked(ctx, tensors[:count]) if torch.is_grad_enabled() else tensors[:count]
+    lengths, resets, seed, *saved = tensors[count:]
+    states = rest[: ctx.state_count]
+    arguments = (x, states, rest[ctx.state_count :], lengths, resets, seed, *ctx.options)
+    saved = saved or recurrence(*arguments, True)[ctx.results :]
     wanted = [ctx.needs_input_grad[0], *ctx.needs_input_grad[1], *ctx.needs_input_grad[2]]
     found = iter(recurrence_backward(output_gradients[: ctx.results], saved, wanted, *arguments))
     gradients = [next(found) if want else None for want in wanted]

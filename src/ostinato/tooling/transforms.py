@@ -18,9 +18,10 @@ from torch import Tensor
 from ostinato import checks
 from ostinato.choice import Choice, current_choice
 from ostinato.engine import phases
-from ostinato.engine.call import Call, Saved
+from ostinato.engine.call import Call
 from ostinato.engine.routing import Route
 from ostinato.engine.run import Request, call_of, run_empty, running_on
+from ostinato.engine.saving import forms_of, readable, require_forms, saved_from
 from ostinato.frames import untraced
 from ostinato.internals import autocast_off, is_forward_mode, is_symbolic
 from ostinato.network import Network
@@ -93,7 +94,7 @@ def run_transformed(request: Request, route: Route) -> Sequence[Tensor]:
         caller_rows,
         x.reshape(sequences.rows, -1),
         *(None if state is None else state.reshape(-1, sequences.batch, state.shape[-1]) for state in request.initial),
-        *request.weights,
+        *(weight.view_as(weight) for weight in request.weights),  # a view stays if `data` is replaced
     )
     # A batched tensor hides whether it needs a gradient.
     saves = torch.is_grad_enabled()
@@ -154,11 +155,13 @@ class Forward(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*saved)
         ctx.save_for_backward(*tensors, *saved)
+        ctx.forms = forms_of((*output, *tensors, *saved))
 
     @staticmethod
     @untraced
     def backward(ctx: Any, *output_gradients: Any) -> tuple[Any, ...]:
         setup, tensors = replace(ctx.setup, members=1, wanted=ctx.needs_input_grad[1 + FIXED :]), ctx.saved_tensors
+        require_forms((*output_gradients, *tensors), ctx.forms)
         count, data = len(setup.input_axes), len(setup.data_axes)
         given = (*tensors[:count], *output_gradients[:data])
         if is_forward_mode():
@@ -178,12 +181,12 @@ class Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(setup: Setup, *arguments: Any) -> tuple[Any, ...]:
-        tensors = [*map(checks.addressable, arguments)]
-        count, data, layers = len(setup.input_axes), len(setup.data_axes), setup.network.num_layers
+        tensors = readable(arguments)
+        count, data = len(setup.input_axes), len(setup.data_axes)
         (dy, *final), wanted = tensors[count : count + data], setup.wanted
         with running_on(tensors[FIXED]):
             call, x, _, weights = setup.bind(tensors)
-            saved = Saved([x, *tensors[count + data : -layers]], tensors[-layers:])
+            saved = saved_from(x, tensors[count + data :])
             dx, initial, slots = phases.backward_data(call, saved, weights, dy, final, wanted[0], wanted[1:data])
             if setup.members > 1:
                 return dx, *initial, *member_gradients(call, saved, slots, wanted[data:], setup.members)
