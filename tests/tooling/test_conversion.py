@@ -123,11 +123,13 @@ def test_a_subclass_that_would_change_or_gain_nothing_is_reported(kind, reason):
     assert (type(model.odd.rnn), type(model.plain.rnn)) == (kind, ostinato.GRU)
 
 
-def test_a_patched_forward_is_reported():
-    model = tagger(nn.GRU)
-    model.rnn.forward = model.rnn.forward
+@pytest.mark.parametrize(("kind", "convert"), [(nn.GRU, ostinato.accelerate), (ostinato.GRU, ostinato.restore)])
+def test_a_patched_forward_is_reported(kind, convert):
+    model, x = tagger(kind), draw()
+    want, model.rnn.forward = model(x), model.rnn.forward
     with pytest.warns(ostinato.SkippedModuleWarning, match="on the instance"):
-        ostinato.accelerate(model)
+        convert(model)
+    assert_close(model(x), want)
 
 
 def test_restore_reports_what_torch_lacks():

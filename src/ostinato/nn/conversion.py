@@ -93,8 +93,7 @@ def _accelerated_class(module: nn.Module, old: type) -> type:
         return old
     base = next(base for base in OURS if isinstance(module, base))
     added = [vars(own) for own in old.__mro__ if own not in base.__mro__]
-    if "forward" in vars(module):
-        raise _CannotConvertError("its forward was replaced on the instance")
+    _require_own_forward(module)
     if taken := set(dir(module)) & (set(dir(OURS[base])) - set(dir(base)) - {"_flat_weights", "__annotations__"}):
         raise _CannotConvertError(f"ostinato needs the name {min(taken)} for itself")
     if any(parameter.is_complex() for parameter in module.parameters()):
@@ -118,7 +117,14 @@ def _restored_class(module: nn.Module, old: type) -> type:
         raise _CannotConvertError(f"torch.nn has no {extension}")
     if old not in _originals:
         raise _CannotConvertError("it is written as a subclass of ostinato's module")
+    _require_own_forward(module)
     return _originals[old]
+
+
+def _require_own_forward(module: nn.Module) -> None:
+    """A wrapper goes on calling the forward of the class that it found."""
+    if "forward" in vars(module):
+        raise _CannotConvertError("its forward was replaced on the instance")
 
 
 def _passes_own_type_to_super(member: Any) -> bool:
