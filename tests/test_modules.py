@@ -194,3 +194,64 @@ def test_a_familiar_call_is_planned_for_its_masks_and_keeps_none(monkeypatch):
     del resets
     assert layouts == ["lengths", "dense"]
     assert watched() is None
+
+
+@pytest.mark.parametrize("name", ["LSTMCell", "GRUCell", "RNNCell"])
+def test_skip_init(name):
+    cell = torch.nn.utils.skip_init(getattr(ostinato, name), 8, 16, bias="input")
+    assert [(key, own.device.type) for key, own in cell.named_parameters()][2:] == [("bias_ih", "cpu")]
+
+
+@pytest.mark.parametrize("name", ["LSTMCell", "GRUCell", "RNNCell"])
+@pytest.mark.parametrize("sizes", [(8, 0), (0, 4)], ids=str)
+def test_a_cell_without_inputs_or_units(name, sizes):
+    ours, theirs = twins(lambda library: getattr(library, name)(*sizes))
+    x = torch.randn(3, sizes[0])
+    with ostinato.algorithm("loop"):
+        assert_close(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize("way", ["training", "inference", "large inference", "lengths", "strided", "exported", "vjp"])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_results_have_the_strides_of_torchs(way, batch_first, monkeypatch):
+    ours, theirs = twins(lambda library: library.LSTM(3, 4, 2, batch_first=batch_first, bidirectional=True))
+    x = torch.randn(5, 5, 6)[..., ::2] if way == "strided" else torch.randn(5, 5, 3)
+    if way == "large inference":
+        monkeypatch.setattr("ostinato.nn.modules.LEAST_SAVING", 0)
+        monkeypatch.setattr("ostinato.nn.familiar._calls", {})
+        monkeypatch.setattr("ostinato.nn.modules._lying_time_major", lambda y: pytest.fail("the output was copied"))
+    with ostinato.algorithm("loop"), torch.set_grad_enabled("inference" not in way):
+        call = torch.export.export(ours, (x,)).module() if way == "exported" else ours
+        options = {"lengths": [5] * 5} if way == "lengths" else {}
+        found = torch.func.vjp(call, x)[0] if way == "vjp" else call(x, **options)
+    assert_close(found, theirs(x), check_stride=True)
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+@pytest.mark.parametrize("mode", ["train", "RNN_TANH", None])
+def test_a_module_may_have_its_own_use_for_mode(name, mode):
+    ours, theirs = twins(lambda library: getattr(library, name)(8, 16))
+    ours.mode, x = mode, torch.randn(5, 3, 8)
+    assert_close(ours(x), theirs(x))
+    assert ostinato.phases.Description.of(ours).cell == name.lower()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("mode", "GRU"), ("dropout", 1.5), ("dropout", -0.5), ("dropout", torch.nan)]
+)
+def test_a_bad_value_that_is_assigned_later_is_named(name, value):
+    module = ostinato.RNN(8, 16, 2)
+    setattr(module, name, value)
+    with ostinato.algorithm("loop"), pytest.raises(RuntimeError, match=f"{name} must be"):
+        module(torch.randn(5, 3, 8))
+
+
+def test_other_tensors_in_the_flat_weights_are_refused_and_not_ignored():
+    module = ostinato.GRU(8, 16)
+    module._flat_weights = list(module.parameters())
+    with pytest.raises(ostinato.UnsupportedError, match="assign to weight_ih_l0"):
+        module._flat_weights = [weight / 2 for weight in module.parameters()]
+    with pytest.raises(TypeError, match="item assignment"):
+        module._flat_weights[1] = module.weight_hh_l0 / 2
+    torch.nn.utils.parametrizations.weight_norm(module, "weight_hh_l0")
+    assert module._replicate_for_data_parallel()._flat_weights_names == module._flat_weights_names

@@ -57,12 +57,14 @@ class Description:
     @classmethod
     def of(cls, module: nn.Module) -> "Description":
         """The description of an LSTM, GRU or RNN, whether ours or `torch.nn`'s."""
-        if not isinstance(module, nn.RNNBase) or module.mode not in CELLS:
+        mode = getattr(module, "mode", "")  # a subclass of LSTM or GRU may have its own use for it
+        mode = "LSTM" if isinstance(module, nn.LSTM) else "GRU" if isinstance(module, nn.GRU) else mode
+        if not isinstance(module, nn.RNNBase) or mode not in CELLS:
             raise TypeError(f"module must be an LSTM, GRU or RNN, got {type(module).__name__}")
         if hasattr(module, "_varied") and (varied := module._varied()):  # type: ignore[operator]
             raise ArgumentError(f"cuDNN and MIOpen have no {min(varied)}")
         options = {field.name: getattr(module, field.name, field.default) for field in fields(cls)}
-        return cls(**options | {"cell": CELLS[module.mode].name})  # type: ignore[arg-type]
+        return cls(**options | {"cell": CELLS[mode].name})  # type: ignore[arg-type]
 
     @cached_property
     def network(self) -> Network:

@@ -17,21 +17,26 @@ from ostinato.sequences import Sequences
 from ostinato.tooling.tracing import can_trace, run_traced_step
 
 
-class CellModule(nn.RNNCellBase):
-    """What the three cells share. It holds no state of its own."""
-
-    _mode: str
+class _SingleBias(nn.RNNCellBase):
+    """`bias` may also be "input" or "recurrent". This comes last, so that `skip_init` finds `torch.nn`'s signature."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """As in `torch.nn`. `bias` may also be "input" or "recurrent", for that bias alone."""
         super().__init__(*args, **kwargs)
         if isinstance(self.bias, str):
             for name in set(BIAS_KINDS[True]) - set(BIAS_KINDS[checked_bias(self.bias)]):
                 self.register_parameter(name, None)
 
+
+class CellModule(nn.RNNCellBase):
+    """What the three cells share. It holds no state of its own."""
+
+    _mode: str
+
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         if isinstance(input, Proxy):
             return as_fx_leaf(self, CellModule.forward, input, hx)
+        if not (self.input_size and self.hidden_size):  # torch.nn allows that only in a cell
+            return super().forward(input, hx)
         if (is_compiling() or is_symbolic(input)) and can_trace(input):
             weights = [self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh]
             states = run_traced_step(
@@ -67,19 +72,19 @@ class CellModule(nn.RNNCellBase):
         return Prepared(request, route_for(x, network.extension, transformed), transformed)
 
 
-class LSTMCell(CellModule, nn.LSTMCell):
+class LSTMCell(CellModule, nn.LSTMCell, _SingleBias):
     """`torch.nn.LSTMCell` in one fused kernel."""
 
     _mode = "LSTM"
 
 
-class GRUCell(CellModule, nn.GRUCell):
+class GRUCell(CellModule, nn.GRUCell, _SingleBias):
     """`torch.nn.GRUCell` in one fused kernel."""
 
     _mode = "GRU"
 
 
-class RNNCell(CellModule, nn.RNNCell):
+class RNNCell(CellModule, nn.RNNCell, _SingleBias):
     """`torch.nn.RNNCell` in one fused kernel."""
 
     @property

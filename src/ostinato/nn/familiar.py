@@ -80,7 +80,7 @@ def _plain_call(
     """It keeps no tensor."""
     if network.runnable is not network or network.cell.noise:
         return None
-    request, route, *_ = module._prepare(x, hx, **masks)
-    if route.kind == "native" or not x.numel():
+    request, route, _, is_transposed = module._prepare(x, hx, **masks)
+    if route.kind == "native" or is_transposed or not x.numel():
         return None
     return _with_masks(call_of(request, route, current_choice(), needs_gradients(tensors), None), x)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
+from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence
 
 from ostinato import checks
 from ostinato.checks import ArgumentError, Lengths
-from ostinato.engine.run import Request
+from ostinato.engine.run import Request, needs_gradients
+from ostinato.errors import UnsupportedError
 from ostinato.frames import runs_eagerly, untraced
 from ostinato.internals import is_symbolic, is_transformed
 from ostinato.network import Network, clip_bounds, network_for
@@ -26,6 +28,8 @@ from ostinato.tooling.tracing import can_trace, run_traced
 # One private tuple, since subclasses of `torch.nn`'s modules often have attributes with these names.
 VARIATION_NAMES = ("reverse", "heads", "recurrent_dropout", "zoneout")
 PLAIN = (False, 1, 0.0, 0.0)
+# By how many elements a batch-first output must exceed the input, for a copy of the input to repay the long host path.
+LEAST_SAVING = 2**23
 
 
 class SequenceModule(nn.RNNBase):
@@ -106,9 +110,14 @@ class SequenceModule(nn.RNNBase):
         options = zip(VARIATION_NAMES, self._variation, PLAIN, strict=True)
         return {name: value for name, value, plain in options if value != plain}
 
+    @property
+    def _network_mode(self) -> str:
+        """A subclass of `torch.nn.LSTM` or `GRU` may have its own use for `mode`, which their forward never reads."""
+        return self.mode
+
     def _network_arguments(self, all_states: bool = False) -> tuple[Any, ...]:
         arguments = (
-            self.mode,
+            self._network_mode,
             self.input_size,
             self.hidden_size,
             int(self.num_layers),
@@ -136,12 +145,17 @@ class SequenceModule(nn.RNNBase):
     # torch.nn keeps a second list of the weights. It would hold on to the tensors of a parametrization or of
     # `functional_call`, which breaks `deepcopy` and export, so here it is made on demand.
     @property
-    def _flat_weights(self) -> list[Any]:
-        return [getattr(self, name, None) for name in self._flat_weights_names]
+    def _flat_weights(self) -> Any:
+        return tuple(getattr(self, name, None) for name in self._flat_weights_names)  # so that a write to it raises
 
     @_flat_weights.setter
     def _flat_weights(self, weights: list[Any]) -> None:
-        """Does nothing: the weights are read by name."""
+        for name, weight in zip(self._flat_weights_names, weights, strict=False):
+            if weight is not getattr(self, name, None) and not is_parametrized(self, name):
+                raise UnsupportedError(f"ostinato reads each weight by name: assign to {name}, not to _flat_weights")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super(nn.RNNBase, self).__setattr__(name, value)  # RNNBase only writes to its list
 
     def _init_flat_weights(self) -> None:
         vars(self).update(_flat_weights=[], _flat_weight_refs=[])
@@ -176,7 +190,7 @@ class SequenceModule(nn.RNNBase):
         return self._run_eagerly(input, hx, lengths, resets, return_all_states)
 
     def _unpack_states(self, hx: Any) -> list[Any]:
-        return checks.unpack_states(hx, 2 if self.mode == "LSTM" else 1)
+        return checks.unpack_states(hx, 2 if self._network_mode == "LSTM" else 1)
 
     def _pack_states(self, states: Sequence[Tensor]) -> Any:
         return tuple(states) if len(states) > 1 else states[0]
@@ -193,12 +207,17 @@ class SequenceModule(nn.RNNBase):
         options = self._network_arguments(all_states), self.batch_first, self._dropout_now()
         output, *states = run_traced(*options, x, initial, weights, lengths, resets, self.training and zoneout > 0)
         states = without_dropout_states(states) if drops else states
+        output = _lying_time_major(output) if batch_major else output
         return output, self._pack_states(
             [by_step(own, directions, batch_major) for own in states] if all_states else states
         )
 
     def _dropout_now(self) -> float:
-        return self.dropout if self.training and self.num_layers > 1 else 0.0
+        if not (self.training and self.num_layers > 1):
+            return 0.0
+        if not 0 <= self.dropout <= 1:  # it may have been assigned
+            raise ArgumentError(f"dropout must be a number from 0 to 1, got {self.dropout!r}")
+        return float(self.dropout)
 
     @runs_eagerly
     def _run_eagerly(self, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None, all_states: bool) -> Any:
@@ -206,7 +225,7 @@ class SequenceModule(nn.RNNBase):
             network = self._network()
             masks = {name: mask for name, mask in (("lengths", lengths), ("resets", resets)) if mask is not None}
             if results := run_if_familiar(self, network, network.weight_shapes, self.batch_first, input, hx, **masks):
-                return results[0], self._pack_states(results[1:])
+                return self._as_in_torch(results[0]), self._pack_states(results[1:])
         prepared = self._prepare(input, hx, lengths, resets, all_states)
         output, *states = serve(prepared)
         if self._network().recurrent_dropout:
@@ -217,9 +236,14 @@ class SequenceModule(nn.RNNBase):
             output = PackedSequence(output, *input[1:])
             if input.unsorted_indices is not None:
                 states = [state.index_select(-2, input.unsorted_indices) for state in states]
-        elif prepared.is_transposed:
-            output = output.transpose(0, 1)
+        else:
+            output = output.transpose(0, 1) if prepared.is_transposed else self._as_in_torch(output)
         return output, self._pack_states(states)
+
+    @untraced
+    def _as_in_torch(self, output: Tensor) -> Tensor:
+        needs_copy = self.batch_first and output.dim() == 3 and output.is_contiguous() and 1 not in output.shape[:2]
+        return _lying_time_major(output) if needs_copy else output
 
     @untraced
     def _prepare(
@@ -242,7 +266,7 @@ class SequenceModule(nn.RNNBase):
             steps, batch_shape = checks.padded_shape(x, batch_major)
             lengths, resets = checks.checked_masks(lengths, resets, steps, batch_shape, x, not transformed)
             # Transforms take only time-major data.
-            if batch_major and (transformed or (not x.is_contiguous() and x.transpose(0, 1).is_contiguous())):
+            if batch_major and (transformed or _is_cheaper_time_major(x, weights, network)):
                 x, resets = x.transpose(0, 1), None if resets is None else resets.T
                 batch_major, is_transposed = False, True
             resets = resets if transformed else checks.addressable(resets)
@@ -261,6 +285,17 @@ class SequenceModule(nn.RNNBase):
         layout = batch_major, input.batch_sizes if is_packed else None
         request = Request(network, sequences, x, initial, weights, state_shape, self._dropout_now(), True, *layout)
         return Prepared(request, route_for(x, obstacle, transformed), transformed, is_transposed)
+
+
+def _lying_time_major(output: Tensor) -> Tensor:
+    """As a batch-first output of `torch.nn` does, which callers of `view` rely on."""
+    return output.transpose(0, 1).contiguous().transpose(0, 1)
+
+
+def _is_cheaper_time_major(x: Tensor, weights: Sequence[Tensor], network: Network) -> bool:
+    """The scans lay y out as x is, so one of them must be copied. A copy of x would mostly need one of dy too."""
+    saving = x.shape[0] * x.shape[1] * (network.output_size - network.input_size)
+    return not x.is_contiguous() or (saving > LEAST_SAVING and not needs_gradients((x, *weights)))
 
 
 @untraced
@@ -283,12 +318,22 @@ def _packed_sequences(input: PackedSequence) -> Sequences:
 class LSTM(SequenceModule, nn.LSTM):  # type: ignore[misc]
     """`torch.nn.LSTM` on persistent kernels, with `lengths` and `resets`."""
 
+    _network_mode = "LSTM"
+
 
 class GRU(SequenceModule, nn.GRU):  # type: ignore[misc]
     """`torch.nn.GRU` on persistent kernels, with `lengths` and `resets`."""
+
+    _network_mode = "GRU"
 
 
 class RNN(SequenceModule, nn.RNN):  # type: ignore[misc]
     """`torch.nn.RNN` on persistent kernels, with `lengths` and `resets`."""
 
     _bias_position = 4  # after nonlinearity
+
+    @property
+    def _network_mode(self) -> str:
+        if self.mode not in ("RNN_TANH", "RNN_RELU"):
+            raise ArgumentError(f"mode must be 'RNN_TANH' or 'RNN_RELU', got {self.mode!r}")
+        return self.mode

@@ -21,7 +21,7 @@ class Prepared(NamedTuple):
     request: Request
     route: Route
     is_transformed: bool
-    is_transposed: bool = False  # a batch-first input that lies time-major in memory runs as it lies
+    is_transposed: bool = False  # a batch-first input runs time-major
 
 
 def current_weights(module: nn.Module, names: Any) -> list[Any]:
