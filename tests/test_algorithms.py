@@ -65,7 +65,8 @@ def test_kernels_in_inference(cell, algorithm):
 def test_a_persistent_team_takes_several_tiles_in_turn(monkeypatch):
     from ostinato.kernels import devices
 
-    monkeypatch.setattr(devices, "INTERPRETER", devices.INTERPRETER._replace(processors=4))
+    small = devices.INTERPRETER._replace(processors=4)
+    monkeypatch.setattr("ostinato.engine.routing._ask_toolchain", lambda where: small)
     route.cache_clear()
     trial, choice = Trial(Case("gru", hidden_size=21, batch=101, steps=3, layout="both")), tiled("persistent", 32)
     try:
