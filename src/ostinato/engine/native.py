@@ -85,7 +85,7 @@ def _run_layers(
 ) -> Sequence[Tensor]:
     network, sizes, hx = request.network, request.batch_sizes, states if len(states) > 1 else states[0]
     has_backward = needs_gradients((x, *states, *weights))
-    if has_backward and x.is_cpu and not is_jit_tracing():
+    if has_backward and x.is_cpu and network.cell.name == "lstm" and not is_jit_tracing():
         # oneDNN saves what it is given, and a view stays if a weight's `data` is replaced.
         weights = [weight.view_as(weight) for weight in weights]
     # cuDNN differentiates only in training mode, which differs from evaluation in nothing but dropout.
