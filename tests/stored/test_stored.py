@@ -70,6 +70,7 @@ def test_a_stored_cell_keeps_its_slope_at_a_kink():
     stored, fresh = unpickled("users_cell.pt"), ostinato.Recurrent(leaky, 3, 4, 2, bidirectional=True)
     for name, weight in stored.named_parameters():
         weight.data.mul_(not name.startswith("bias"))
+    stored.gain_l1.data.copy_(torch.arange(4))  # under equal gains the normalisation would cancel the gradient
     fresh.load_state_dict(stored.state_dict())
     found, wanted = (results(module, torch.zeros(2, 1, 3)) for module in (stored, fresh))
     torch.testing.assert_close(found, wanted)
