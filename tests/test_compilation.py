@@ -9,7 +9,7 @@ import pytest
 from support.cases import CELLS, PRECISIONS
 from support.design import KERNEL_PRECISIONS
 from support.user_cells import kernel_cases
-from support.variants import DEVICES, FAMILIES, HALVED, VARIANTS
+from support.variants import DEVICES, FAMILIES, VARIANTS
 
 pytestmark = pytest.mark.compiles
 
@@ -24,7 +24,6 @@ def targets_and_cases():
     """Every variant for sm_90 and every portable family for the rest, with cells, precisions and options in turn."""
     pairs = [("sm_90", variant) for variant in VARIANTS]
     pairs += [(name, each) for each in FAMILIES for name in DEVICES if name != "sm_90" and each.runs_on(DEVICES[name])]
-    pairs += [(name, HALVED) for name in ("sm_80", "sm_100")]
     for turn, (target, variant) in enumerate(pairs):
         cell = "lstm" if variant.proj_size else CELLS[(turn + turn // 4) % 4]
         options = PRECISIONS[variant.nearest_precision(KERNEL_PRECISIONS[turn % 4])] | OPTIONS[turn % 3]

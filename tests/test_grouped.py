@@ -92,3 +92,17 @@ def test_large_products_go_to_the_library_and_long_gradients_are_split(sizes, fo
     plan = group_plan((sizes, sizes), 1, 0, form, "tf32", H200)
     assert plan.uses_library == (splits is None)
     assert plan.splits in (splits or [1])
+
+
+@pytest.mark.parametrize(("depth", "width"), [(203, 70), (128, 68)])
+def test_a_weight_gradient_from_transposed_copies(depth, width, monkeypatch):
+    from ostinato.engine import multiplying
+    from ostinato.plan.grouped import GroupPlan
+
+    monkeypatch.setattr(multiplying, "copied_rows", lambda *problem: 96)
+    monkeypatch.setattr(multiplying, "group_plan", lambda *problem: GroupPlan(None, "exact", 1, uses_library=True))
+    torch.manual_seed(0)
+    left, right = torch.randn(depth, 24, device=DEVICE), torch.randn(depth, width + 4, device=DEVICE)[:, :width]
+    out = torch.empty(24, width, device=DEVICE)
+    multiplying.multiply_all([Product(out, (left,), (right,))], WEIGHT_GRADIENT, "exact", facts_of(DEVICE))
+    assert relative_error(out, left.double().T @ right.double()) < 1e-6

@@ -1,5 +1,7 @@
 """The products outside the time loop, with and without the copies that make them faster."""
 
+import ctypes
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -39,12 +41,13 @@ def test_copying_changes_neither_the_result_nor_its_neighbours(rows, width, dept
 def test_bound_products_read_their_left_factors_afresh(transpose_right, copies, monkeypatch):
     monkeypatch.setattr(matmul, "_repays_transposing", lambda *arguments: copies)
     torch.manual_seed(0)
-    out, like, right = torch.empty(3, 8), torch.empty(3, 8), torch.randn(8, 8)
-    multiply = matmul.bind_matmul(out, like, right, "tf32", transpose_right)
-    for rows in (3, 2):
-        rest = out[rows:].clone()
-        multiply(left := torch.randn(rows, 8))
-        torch.testing.assert_close(out, torch.cat([left @ (right.T if transpose_right else right), rest]))
+    out, lefts, right = torch.empty(3, 8), torch.empty(2, 3, 8), torch.randn(8, 8)
+    for left, multiply in zip(
+        lefts, matmul.bind_matmuls(out, lefts.unbind(), right, "tf32", transpose_right), strict=True
+    ):
+        left.normal_()
+        multiply()
+        torch.testing.assert_close(out, left @ (right.T if transpose_right else right))
 
 
 @pytest.mark.parametrize(
@@ -80,3 +83,16 @@ def test_a_long_sum_is_rounded_once(dtype):
     matmul.matmul(out := left.new_empty(10764, 15), left, right, "half", transpose_right=True)
     exact = left.double() @ right.double().T
     assert relative_error(out, exact) < 1.02 * relative_error(exact.to(dtype), exact)
+
+
+@pytest.mark.gpu
+def test_pytorchs_handle_is_left_as_it_was():
+    def math_mode():
+        matmul._cublas().cublasGetMathMode(handle, ctypes.byref(mode := ctypes.c_int()))
+        return mode.value
+
+    handle, square = ctypes.c_void_p(torch.cuda.current_blas_handle()), torch.ones(64, 64, device="cuda").half()
+    before = math_mode()
+    matmul.matmul(out := torch.empty_like(square), square, square, "half")
+    assert math_mode() == before
+    assert (out == 64).all()

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from ostinato.plan import HopperPlan, PortablePlan, Problem, RowPlan, WidePlan, ranked_plans, wide
 from ostinato.plan.geometry import TILE_ROWS
-from ostinato.plan.halving import repays_halving
 from support.design import OPTIONS, kernel_cases
 from support.forcing import compiled_part
 from support.variants import DEVICES, FAMILIES
@@ -110,29 +109,9 @@ def test_the_character_model_gets_the_tuned_path(backward):
 
 
 @pytest.mark.parametrize(("batch", "is_wide"), [(256, False), (4000, True)])
-def test_only_a_wide_batch_gets_the_wide_scan_and_halved_gradients(batch, is_wide):
-    forward, backward = (Problem(4, 2, 400, 400, 0, 1, "tf32", own, batch, 128) for own in (False, True))
+def test_only_a_wide_batch_gets_the_wide_scan(batch, is_wide):
+    forward = Problem(4, 2, 400, 400, 0, 1, "tf32", False, batch, 128)
     assert (ranked_plans(forward, H100)[0].family == "hopper wide") == is_wide
-    assert (getattr(ranked_plans(backward, H100)[0], "method", None) == "halved") == is_wide
-
-
-@pytest.mark.parametrize(
-    ("sizes", "precision", "device", "rows", "repays"),
-    [
-        ((1200, 1200), "tf32", "sm_90", 10_000, True),
-        ((1200, 1200), "tf32", "sm_90", 100, False),
-        ((128, 128), "tf32", "sm_90", 10**6, False),
-        ((1200, 1200), "exact", "sm_90", 10_000, False),
-        ((1200, 1200), "tf32", "gfx942", 10_000, False),
-        ((0, 1200), "tf32", "sm_90", 10**6, False),
-        ((1200, 5000), "tf32", "sm_90", 10_000, False),
-    ],
-    ids=["large", "few rows", "narrow", "TF32 off", "AMD", "no input matrix", "too wide for a block"],
-)
-def test_gate_gradients_are_halved_after_a_scan_only_where_that_is_allowed_and_pays(
-    sizes, precision, device, rows, repays
-):
-    assert repays_halving(Problem(4, 2, *sizes, 0, 1, precision, True, 100, 128), DEVICES[device], rows) == repays
 
 
 def test_only_inference_gives_up_speed_to_avoid_storing_large_input_products():
@@ -160,3 +139,12 @@ def test_the_gpu_suite_trains_every_family_with_every_option():
         for name, values in OPTIONS.items():
             seen = {(case.layers, case.dropout) if name == "depth" else getattr(case, name) for case in cases}
             assert seen == set(values), (family, name)
+
+
+def test_no_exchange_on_amd_rests_on_a_volatile_load():
+    def exchanges(device):
+        plans = ranked_plans(Problem(4, 2, 64, 128, 0, 1, "tf32", False, 8, 64), DEVICES[device])
+        return {getattr(plan, "exchange", "none") for plan in plans}
+
+    assert "polled" in exchanges("sm_80")
+    assert exchanges("gfx942") == {"none", "counted"}

@@ -47,18 +47,6 @@ def test_a_replay_reads_its_own_arguments_even_if_two_were_one_tensor(mode):
         torch.testing.assert_close(replayed[1], mixed(pair, 3)[1], rtol=0, atol=0)
 
 
-def test_each_call_of_a_binding_is_replayed_with_its_own_late_arguments():
-    def pieces(x):
-        out = x.new_zeros(6)
-        move = bind_addresses(ctypes.memmove, (..., x, ...))
-        move(out, 8)
-        move(out[3:], 4)
-        return out
-
-    tapes, _ = recorded(pieces, torch.ones(2))
-    assert tapes.run(None, torch.tensor([5.0, 7.0])).tolist() == [5, 7, 0, 5, 0, 0]
-
-
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -38,33 +38,6 @@ class RecordLayout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GateFactors:
-    """The gate gradients as `Halved` factors of the input and the recurrent weights' products, side by side in a row.
-
-    Most cells have one factor for both. Even two need no more room than the slots in float32.
-    """
-
-    slots: tuple[tuple[int, ...], ...]  # of each factor
-    width: int  # of a slot
-
-    @property
-    def count(self) -> int:
-        return len(self.slots)
-
-    @property
-    def gates(self) -> int:
-        return len(self.slots[0])
-
-    @property
-    def pitch(self) -> int:
-        return rounded_up(self.gates * self.width)
-
-    def index_for(self, kind: str) -> int:
-        """Of the factor in the gradient of an input or recurrent weight or bias."""
-        return 0 if kind.endswith("_ih") else self.count - 1
-
-
-@dataclass(frozen=True)
 class Layer:
     """Everything about a layer that its kernels are compiled for. Batch and length are not part of it."""
 
@@ -100,11 +73,6 @@ class Layer:
         return (self.gate_size,) * 2 + (self.hidden_size,) * len(self.cell.vectors)
 
     @cached_property
-    def gate_factors(self) -> GateFactors:
-        both = tuple(range(self.cell.gates)), tuple(trace(self.cell).recurrent_slots)
-        return GateFactors(tuple(dict.fromkeys(both)), self.hidden_size)
-
-    @cached_property
     def statistics_size(self) -> int:
         """In elements of the layer's dtype."""
         return len(trace(self.cell).statistics) * (2 if self.dtype.itemsize == 2 else 1)
@@ -138,7 +106,6 @@ class Sweep(NamedTuple):
     x: Tensor | None = None  # forward only
     saves: bool = False  # forward only: whether to fill the record
     gradients: Any = None  # backward only: written, laid out as the start of the record
-    gradient_scales: Tensor | None = None  # [directions, factors, rows], if the gradients are `GateFactors`
     histories: tuple[Tensor | None, ...] | None = None  # each state after every step, laid out and used as `output` is
     mask: Tensor | None = None  # forward only: [rows, directions, hidden], for a cell with noise
     # For a stacked layer, the leading layer's steps in each round, counted in the order of the pass. Each other layer
@@ -154,7 +121,6 @@ class Scan(ABC):
     """One way to run the time loop of a layer in one pass, forward or backward."""
 
     fuses_input: bool = False  # whether it multiplies x by the input weights itself
-    halves_gradients: bool = False  # whether it writes `GateFactors` instead of the slots
 
     @abstractmethod
     def __call__(self, sweep: Sweep) -> Tensor | None:

@@ -5,23 +5,26 @@ call would change other threads' results. So on NVIDIA GPUs this calls the cuBLA
 """
 
 import ctypes
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ostinato.internals import allows_tf32, current_blas_handle
+from ostinato.internals import allows_tf32, current_stream
 from ostinato.layer import Precision, rounded_up
 from ostinato.tape import Fresh, bind_addresses
 
 # From cuBLAS's library_types.h and cublas_api.h.
 DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
 COMPUTE_TYPES = {"half": 68, "exact": 69, "tf32": 77}  # 32F, 32F_PEDANTIC, 32F_FAST_TF32
-MAX_PITCH = 2**31 - 1  # cuBLAS takes sizes as ints
 DEFAULT_ALGORITHM, NO_REDUCED_PRECISION_REDUCTION = -1, 16
 ZERO, ONE = ctypes.pointer(ctypes.c_float(0)), ctypes.pointer(ctypes.c_float(1))
+
+# cuBLAS splits a weight gradient's long sum. With half this room, training took up to 19% longer on an H200.
+WORKSPACE_BYTES, WEIGHT_GRADIENT_WORKSPACE_BYTES = 2**20, 2**25
 
 # cuBLAS is three times slower unless every row is a multiple of 16 bytes. Measured on an H200, in microseconds:
 GAIN_PER_MULTIPLY = {"tf32": 1.2e-8, "half": 0.7e-8, "exact": 0.0}
@@ -38,11 +41,29 @@ def _cublas() -> ctypes.CDLL:
     return ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}")
 
 
-def _handle() -> int:
-    """By default cuBLAS may round a split sum's parts to 16 bits. PyTorch resets the mode for its own next call."""
-    handle = current_blas_handle()
-    _cublas().cublasSetMathMode(ctypes.c_void_p(handle), NO_REDUCED_PRECISION_REDUCTION)
-    return handle
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_cublas(), name)(*arguments):
+        raise RuntimeError(f"{name} returned status {status}")
+
+
+class _Handle:
+    """Our own for one GPU, so that neither our settings nor PyTorch's reach the other's products."""
+
+    def __init__(self) -> None:
+        self.pointer, self.lock = ctypes.c_void_p(), threading.Lock()
+        _call("cublasCreate_v2", ctypes.byref(self.pointer))
+        _call("cublasSetMathMode", self.pointer, NO_REDUCED_PRECISION_REDUCTION)  # or a split sum's parts get 16 bits
+
+    def multiply(self, gemm: Any, stream: int, workspace: int, size: int, *arguments: Any) -> None:
+        with self.lock:
+            _call("cublasSetStream_v2", self.pointer, ctypes.c_void_p(stream))
+            _call("cublasSetWorkspace_v2", self.pointer, ctypes.c_void_p(workspace), ctypes.c_size_t(size))
+            gemm(self.pointer, *arguments)
+
+
+@cache
+def _handle(gpu: int) -> _Handle:
+    return _Handle()
 
 
 @cache
@@ -83,10 +104,7 @@ def matmul(
     transpose_right: bool = False,
     accumulate: bool = False,
 ) -> None:
-    """`out = left @ right`, or `+=`, for matrices whose rows are contiguous. `out` and `left` may be batches.
-
-    Factors in float16 may have a float32 result.
-    """
+    """`out = left @ right`, or `+=`, for matrices whose rows are contiguous. `out` and `left` may be batches."""
     multiplies = out.numel() * left.shape[-2 if transpose_left else -1]
     if not (transpose_left or transpose_right) and _repays_transposing(right, precision, multiplies):
         right, transpose_right = right.T.contiguous(), True
@@ -110,17 +128,13 @@ def matmul(
     (out.add_ if accumulate else out.copy_)(result[:rows, :width])
 
 
-def bind_matmul(
-    out: Tensor, like: Tensor, right: Tensor, precision: Precision, transpose_right: bool
-) -> Callable[[Tensor], None]:
-    """`matmul` as a function of the left factor, to be repeated at the least cost to the host.
-
-    All must be aligned. A left factor has the width and pitch of `like`, and may have fewer rows than `out`.
-    """
+def bind_matmuls(
+    out: Tensor, lefts: Sequence[Tensor], right: Tensor, precision: Precision, transpose_right: bool
+) -> list[Callable[[], None]]:
+    """`matmul` of each left factor, to be repeated at the least cost to the host. All must be aligned."""
     if not transpose_right and _repays_transposing(right, precision, out.numel() * len(right)):
         right, transpose_right = right.T.contiguous(), True
-    multiply = _bind(out, like, right, precision, (False, transpose_right), False)
-    return lambda left: multiply(left.shape[0], left)
+    return [_bind(out, left, right, precision, (False, transpose_right), False) for left in lefts]
 
 
 def _repays_transposing(matrix: Tensor, precision: Precision, multiplies: int) -> bool:
@@ -155,31 +169,28 @@ def _worthwhile_pads(
 def _multiply(
     out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
 ) -> None:
-    _bind(out, left, right, precision, transposes, accumulate)(out.shape[-2], left)
+    _bind(out, left, right, precision, transposes, accumulate)()
 
 
 def _multiply_in_pytorch(
-    out: Tensor, right: Tensor, transposes: tuple[bool, bool], accumulate: bool, rows: int, left: Tensor
+    out: Tensor, left: Tensor, right: Tensor, transposes: tuple[bool, bool], accumulate: bool
 ) -> None:
-    if out.is_meta:  # the conversions below would count as memory
-        return
-    left, right = (
-        (own.mT if turns else own).to(out.dtype) for own, turns in zip((left, right), transposes, strict=True)
-    )
+    left, right = (own.mT if turns else own for own, turns in zip((left, right), transposes, strict=True))
     if out.dim() == 2:
-        torch.addmm(out[:rows], left, right, beta=int(accumulate), out=out[:rows])
+        out.addmm_(left, right, beta=int(accumulate))
     else:
         out.baddbmm_(left, right.expand(len(out), -1, -1), beta=int(accumulate))
 
 
 def _bind(
-    out: Tensor, like: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
-) -> Callable[[int, Tensor], None]:
-    """A function of the result's height and the left factor."""
+    out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
+) -> Callable[[], None]:
     if not (out.is_cuda and out.dtype in DATA_TYPES and torch.version.cuda):
-        return partial(_multiply_in_pytorch, out, right, transposes, accumulate)
+        return partial(_multiply_in_pytorch, out, left, right, transposes, accumulate)
     transpose_left, transpose_right = transposes
-    (*batch, _, width), depth = out.shape, like.shape[-2 if transpose_left else -1]
+    (*batch, rows, width), depth = out.shape, left.shape[-2 if transpose_left else -1]
+
+    gpu, size = out.get_device(), WEIGHT_GRADIENT_WORKSPACE_BYTES if transpose_left else WORKSPACE_BYTES
 
     def layout(matrix: Tensor) -> tuple[int, ...]:
         spacing = [matrix.stride(0) if matrix.dim() == 3 else 0 for _ in batch]
@@ -187,8 +198,8 @@ def _bind(
 
     # cuBLAS is column-major: it computes the transpose of the result from the operands in the other order.
     arguments = (
-        Fresh(_handle),
-        *(transpose_right, transpose_left, width, ..., depth, ONE, right, *layout(right), ..., *layout(like)),
+        *(_gemm(bool(batch)), Fresh(current_stream, gpu), out.new_empty(size, dtype=torch.uint8), size),
+        *(transpose_right, transpose_left, width, rows, depth, ONE, right, *layout(right), left, *layout(left)),
         *(ONE if accumulate else ZERO, out, *layout(out), *batch, COMPUTE_TYPES[precision], DEFAULT_ALGORITHM),
     )
-    return bind_addresses(_gemm(bool(batch)), arguments)
+    return bind_addresses(_handle(gpu).multiply, arguments)

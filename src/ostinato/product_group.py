@@ -33,16 +33,6 @@ class Product(NamedTuple):
         return height, self.out.shape[1], self.rights[0].shape[form.transposes_right]
 
 
-class Halved(NamedTuple):
-    """A float32 matrix as float16 values, times a power of two for each row or for each column.
-
-    Each row of values is padded with zeros to a multiple of 16 bytes.
-    """
-
-    values: Tensor
-    scales: Tensor
-
-
 class Summing(NamedTuple):
     """`out` is the sum of the float32 `parts` along their first axis. Each part is contiguous."""
 

@@ -1,7 +1,7 @@
 """Where the row of (step, sequence) lies in a batch, and which rows count."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -78,19 +78,6 @@ class Sequences(NamedTuple):
         if self.step_stride == self.batch:
             return Rows(span.first * self.batch, span.steps * self.batch)
         return Rows(span.first, span.steps, self.batch, self.batch_stride)
-
-    def by_step(self, matrix: Tensor, multiple: int) -> Callable[[int], Tensor]:
-        """A view of each step's rows. In packed data, later rows fill it up to a multiple, or to the batch."""
-        offsets, pitch = self.host_offsets, matrix.stride(0)
-        if not offsets:
-            strides = self.step_stride * pitch, self.batch_stride * pitch, 1
-            return matrix.as_strided((self.steps, self.batch, matrix.shape[1]), strides).__getitem__
-
-        def packed(step: int) -> Tensor:
-            first, count = offsets[step], offsets[step + 1] - offsets[step]
-            return matrix[first : first + min(count + -count % multiple, self.batch)]
-
-        return packed
 
     def coordinates(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """The step and the sequence of every row."""

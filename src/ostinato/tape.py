@@ -5,7 +5,7 @@ what one run did (allocations, PyTorch operations, kernel launches and cuBLAS ca
 function. It holds no data: each replay allocates afresh and reads the tensors that it is given.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -183,20 +183,14 @@ def _resolved(value: Any) -> Any:
     return value() if type(value) is Fresh else value.data_ptr() if isinstance(value, Tensor) else value
 
 
-def bind_addresses(function: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., None]:
-    """A call of a C function that a tape sees. It may be repeated while the stream stays the same.
+def bind_addresses(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[[], None]:
+    """A call of a C function that a tape sees. It may be repeated while the stream stays the same."""
+    values, recorder = [value if type(value) is int else _resolved(value) for value in arguments], current_recorder()
 
-    Each call gives the arguments that are `...` here.
-    """
-    given, values = list(arguments), [value if type(value) is int else _resolved(value) for value in arguments]
-    open_places, recorder = [place for place, value in enumerate(arguments) if value is ...], current_recorder()
-
-    def call(*late: Any) -> None:  # it keeps the tensors alive
-        for place, value in zip(open_places, late, strict=True):
-            given[place], values[place] = value, _resolved(value)
+    def call() -> None:  # it keeps the tensors alive
         function(*values)
         if recorder:
-            recorder.note(function, tuple(given))
+            recorder.note(function, arguments)
 
     return call
 

@@ -38,7 +38,7 @@ class Fault(NamedTuple):
 PITFALLS = "tests/test_pitfalls.py::test_{}[persistent]"
 EXCHANGE = "tests/test_algorithms.py::test_each_exchange_between_persistent_blocks"
 FAMILY = "tests/gpu/test_gpu_behaviour.py::TestEveryFamily::test_results_repeat_bitwise[{}]"
-HALVING = "tests/test_halving.py::test_against_the_oracle"
+RANGES = "tests/evidence/test_ranges.py::test_every_scaling_on_every_path[tf32-{}]"
 PACKING = "tests/gpu/test_gpu_packing.py::test_{}[hopper_grid_no_clusters]"
 OVERLAP = "tests/test_wavefront.py"
 CLUSTER_WAIT = "await_mail(operand, block.tile_rows * (GEOMETRY.gathered_bytes // 8), ptx.thread_index() == 0)"
@@ -137,39 +137,11 @@ FAULTS = [
         EXCHANGE,
     ),
     Fault(
-        "a GRU's recurrent gradient takes the input's factor",
-        "layer.py",
-        "else self.count - 1",
-        "else 0",
-        HALVING,
-    ),
-    Fault(
-        "a halved product takes the scales of the wrong step",
-        "kernels/portable/stepwise.py",
-        "link.operands.scales, step % 2,",
-        "link.operands.scales, 0,",
-        HALVING,
-    ),
-    Fault(
-        "a row without a gradient weighs on the other factor's scales",
-        "kernels/halved_rows.py",
-        "tl.where(peak > 0, inverse, 0.0)",
-        "inverse",
-        "tests/test_halving.py::test_a_huge_sequence_without_a_gradient_does_not_drown_the_others",
-    ),
-    Fault(
-        "a peak that was guessed too low is not mended",
-        "kernels/portable/halving_host.py",
-        "[*jobs, halving.MEND_COLUMNS]",
-        "jobs",
-        "tests/test_halving.py::test_guessed_peaks_are_mended_where_they_were_too_low",
-    ),
-    Fault(
-        "a halved product passes through a reset",
-        "kernels/portable/stepwise.py",
-        "tl.where(of_row == 0, 0.0, product)",
-        "product",
-        "tests/test_halving.py::test_a_non_finite_gradient_stops_at_a_reset",
+        "a GRU's recurrent gradient takes the input's slots",
+        "engine/products.py",
+        'if kind.endswith("_ih") else trace',
+        "if kind else trace",
+        "tests/test_modules.py",
     ),
     Fault(
         "skipped padding is not cleared",
@@ -200,7 +172,7 @@ FAULTS = [
     Fault(
         "a tag stays in its value",
         "kernels/hopper/exchange.py",
-        "[word & ~PRODUCT.tag_bit for word in vectors[index]]",
+        "[word & ~TAG for word in vectors[index]]",
         "vectors[index]",
         PACKING.format("a_tag_in_the_last_bit_spares_subnormal_gradients"),
         "Hopper GPU",
@@ -212,6 +184,21 @@ FAULTS = [
         "gl.abs(value) <= (",
         PACKING.format("the_largest_float16_stays_finite_beside_a_tag"),
         "Hopper GPU",
+    ),
+    Fault(
+        "an operand's underflow goes unreported",
+        "kernels/hopper/operand.py",
+        "PRODUCT.parts)), SIGN, 0)",
+        "PRODUCT.parts)), 0, 0)",
+        RANGES.format("hopper_cluster_32_units"),
+        "Hopper GPU",
+    ),
+    Fault(
+        "weights that underflow count as merely sparse",
+        "kernels/scaling.py",
+        "PARTS), -size,",
+        "PARTS), size,",
+        "tests/test_scaling.py",
     ),
     Fault(
         "a wide scan waits for the step before",

@@ -13,7 +13,7 @@ from torch.nn import functional
 from support import cases
 from support.cases import NATIVE, Trial, build_module
 from support.standard import BY_NAME, DEVICE, facts_of, on_cpu, standard_case
-from support.variants import FAMILIES, HALVED
+from support.variants import FAMILIES
 
 pytestmark = pytest.mark.gpu
 
@@ -56,7 +56,7 @@ def styles(*names):
     return [pytest.param(name, marks=pytest.mark.wave(waves.get(name, "medium"))) for name in names]
 
 
-@pytest.mark.parametrize("variant", [*FAMILIES, HALVED], ids=str)
+@pytest.mark.parametrize("variant", FAMILIES, ids=str)
 @pytest.mark.parametrize("style", styles("tf32", "exact", "relu", "exact relu"))
 def test_one_thing_scaled_at_a_time(variant, style, failures):
     """The values are exact in TF32 and the scales are powers of two, so that no huge sum changes sign by luck.
@@ -155,26 +155,3 @@ def test_trained_weights(variant, failures):
         with failures.of(style):
             check_where_pytorch_is_finite(trial, variant.choice)
     failures.report()
-
-
-@pytest.mark.parametrize("style", ["relu", "exact relu"])
-@pytest.mark.parametrize("variant", FAMILIES, ids=str)
-def test_features_of_mixed_scales_within_a_row(variant, style):
-    """A ReLU layer computes the same if its features are scaled and its weights make up for it."""
-    trial = Trial(standard_case(variant, style))
-    if not trial.case.tf32:
-        trial._avoid_the_kink()
-        trial.bind()
-    expected, baseline = trial.expected(), trial._baseline_errors(variant.choice)
-    of_x, of_h = (2.0 ** torch.randint(-8, 9, own.shape[-1:]).to(own) for own in (trial.x, trial.dy))
-    factors = {"y": of_h, "hy": of_h, "dx": 1 / of_x, "dhx": 1 / of_h}
-    factors |= {"dweight_ih_l0": of_x / of_h[:, None], "dweight_hh_l0": of_h / of_h[:, None]}
-    factors |= {"dbias_ih_l0": 1 / of_h, "dbias_hh_l0": 1 / of_h}
-    with torch.no_grad():
-        for name, leaf in trial.leaves.items():
-            leaf /= factors[name]
-        for name, cotangent in trial.cotangents.items():
-            cotangent /= factors[name]
-    results = {name: result / factors[name] for name, result in trial.run(variant.choice).items()}
-    trial.expected, trial._baseline_errors = lambda: expected, lambda choice: baseline
-    trial.verify(on_cpu(results), variant.choice)

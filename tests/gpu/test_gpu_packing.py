@@ -20,7 +20,7 @@ pytestmark = [
 @pytest.mark.parametrize("depth", [1, 3, 8, 9, 17, 40, 100, 4099])
 def test_packed_weights_unpack_to_the_same_values(depth, is_transposed):
     from ostinato.kernels.devices import gpu_facts
-    from ostinato.kernels.hopper.pack import Matrix, Packer
+    from ostinato.kernels.hopper.pack import SHIFTED_SCALE, Matrix, Packer
 
     torch.manual_seed(0)
     shape = Matrix(1, 21, 1, depth, is_transposed, scaled=True, parts=2, directions=1)
@@ -28,6 +28,7 @@ def test_packed_weights_unpack_to_the_same_values(depth, is_transposed):
     stored = weights.T.contiguous() if is_transposed else weights
     packed = Packer((shape,), gpu_facts(0))(((stored,),))
     values, inverse_scales = packed[: shape.scales_start], packed[shape.scales_start :].view(torch.float32)
+    inverse_scales = inverse_scales[: shape.rows] / SHIFTED_SCALE.value
     words = values.double().view(shape.padded_width // 2, 2, shape.padded_depth // 2, 2, 2).sum(1)
     unpacked = words.transpose(1, 2).reshape(shape.padded_width, -1) * inverse_scales[:, None]
     assert max(relative_error(got[:depth], want) for got, want in zip(unpacked, weights, strict=False)) < 1e-6

@@ -72,7 +72,7 @@ def test_offsets_past_32_bits(choice):
 
 
 @pytest.mark.parametrize("variant", [BY_NAME["hopper_wide"]], ids=str)
-def test_offsets_past_32_bits_in_halved_products(variant):
+def test_offsets_past_32_bits_in_the_wide_scans_scaled_factors(variant):
     check_offsets_past_32_bits(variant.choice, "tf32", 24)
 
 

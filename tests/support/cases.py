@@ -241,16 +241,21 @@ class Trial:
         expected = self.expected()
         return {name: relative_error(result, expected[name]) for name, result in results.items()}
 
-    def _baseline_errors(self, choice):
-        """PyTorch's operator, or the loop where that cannot express the call."""
-        plain = {"bias": bool(self.case.bias), "skip_input": False, "cell_clip": None, "clamp_nan": False}
-        if not self.options and self.case == replace(self.case, **plain):
+    def _plain(self):
+        return replace(self.case, bias=bool(self.case.bias), skip_input=False, cell_clip=None, clamp_nan=False)
+
+    def baseline(self, choice):
+        """The results of PyTorch's operator, or of the loop where that cannot express the call. None for the loop."""
+        if not self.options and self.case == self._plain():
             with mock.patch("ostinato.nn.serving.run_native", native_with_our_masks):
-                return self.errors(self.run(NATIVE))
-        if choice != LOOP:
-            return self.errors(self.run(LOOP))
+                return self.run(NATIVE)
+        return None if choice == LOOP else self.run(LOOP)
+
+    def _baseline_errors(self, choice):
+        if results := self.baseline(choice):
+            return self.errors(results)
         # The loop cannot be its own baseline, so it is held to PyTorch's operator on the nearest call.
-        return Trial(replace(self.case, layout="dense", dropout=0.0, **plain))._baseline_errors(choice)
+        return Trial(replace(self._plain(), layout="dense", dropout=0.0))._baseline_errors(choice)
 
     def verify(self, results, choice):
         """Hold results to the accuracy rule."""

@@ -13,6 +13,8 @@ from ostinato.errors import UnsupportedError
 from support.cases import LOOP, InaccurateError, Trial
 from support.forcing import Pick
 from support.guards import guarded
+from support.scalings import scaled
+from support.slices import assert_slices_accurate
 from support.standard import facts_of, on_cpu
 from support.user_cells import CellCase, CellTrial
 
@@ -38,6 +40,8 @@ class FuzzTrial(Trial):
         if self.case.cell == "relu" and self.case.dtype == torch.float32 and not self.case.tf32:
             self._avoid_the_kink()  # among millions of sums, some round across zero even in float32
             self.bind()
+        if sample.scaling:
+            scaled(self, sample.scaling)
 
     def _draw_lengths(self):
         lengths, steps = super()._draw_lengths(), self.case.steps
@@ -95,7 +99,8 @@ class FuzzTrial(Trial):
         return super().backward(outputs, retain_graph=self.sample.retains_graph)
 
     def expected(self):
-        self._expected = self._expected or super().expected()
+        if self._expected is None or self.sample.scaling:  # which draws other gradients
+            self._expected = super().expected()
         return self._expected
 
 
@@ -148,6 +153,9 @@ def check_sample(sample, choice):
         GuardedCellTrial(sample).check(choice)
         return False
     trial = FuzzTrial(sample)
+    if sample.scaling:
+        assert_slices_accurate(trial, lambda: trial.run_guarded(choice), lambda: trial.baseline(choice))
+        return False
     results = trial.run_guarded(choice)
     try:
         trial.verify(results, choice)

@@ -18,6 +18,7 @@ from ostinato.reference import GATES
 from support.cases import LAYOUTS, PRECISIONS, Case
 from support.design import KERNEL_PRECISIONS
 from support.forcing import lasting_plans
+from support.scalings import SCALINGS
 from support.user_cells import DEFINITIONS, CellCase
 from support.variants import DEVICES
 
@@ -36,7 +37,7 @@ class Stratum(NamedTuple):
     hidden_sizes: tuple[int, int]
     configurations: int
     samples: int = 28
-    kind: str = "plain"  # or "projected", "long", "overlapped" by force, or "written": a shipped cell or a regulariser
+    kind: str = "plain"  # or "projected", "long", "overlapped" by force, "scaled", or "written" cells
     batches: tuple[tuple[int, int], ...] = BATCHES
     steps: tuple[int, int] = (1, 40)
     cell_shares: tuple[int, ...] = (4, 3, 1, 1)  # LSTM, GRU, tanh, ReLU
@@ -55,6 +56,7 @@ HUGE = {"samples": 6, "batches": ((1, 20),), "steps": (1, 7), "most_weights": 2e
 LONG = {"samples": 5, "kind": "long", "batches": ((3, 16),), "steps": (200, 2500), "oracle_seconds": 2.0}
 OVERLAPPED = {"kind": "overlapped", "samples": 20, "batches": ((1, 40), (1, 300)), "steps": (4, 60)}
 WRITTEN = {"kind": "written", "batches": ((4, 24),), "steps": (4, 7)}
+SCALED = {"kind": "scaled", "samples": 18, "batches": ((32, 100), (32, 700)), "steps": (4, 12)}
 TINY = {"samples": 2, "batches": ((1, 8),), "steps": (1, 3)}
 
 # The slowest come first.
@@ -92,6 +94,13 @@ GPU_STRATA = [
     Stratum("triton stepwise", (1, 512), 8),
     Stratum("warp", (2, 32), 7),
     Stratum("warp", (1, 1), 1),
+    Stratum("hopper grid", (129, 600), 4, **SCALED),
+    Stratum("hopper wide", (33, 400), 4, **SCALED),
+    Stratum("hopper cluster", (33, 400), 6, **SCALED),
+    Stratum("hopper block", (24, 64), 2, **SCALED),
+    Stratum("triton persistent", (24, 200), 2, **SCALED),
+    Stratum("triton stepwise", (24, 200), 2, **SCALED),  # plain TF32, as the control
+    Stratum("warp", (24, 32), 1, **SCALED),
 ]
 INTERPRETER_STRATA = [
     Stratum("triton persistent", (9, 24), 3, **TINY),
@@ -109,6 +118,7 @@ class Sample(NamedTuple):
     earlier_calls: int = 0  # on other values; after five, the call is replayed from a tape
     retains_graph: bool = False
     chunks: int = 0  # of time, in which the layers are forced to overlap
+    scaling: str = ""  # one of SCALINGS
 
     def __str__(self):
         return " ".join([str(self.case), *(f"{name}={getattr(self, name)}" for name in self._fields[1:])])
@@ -132,9 +142,10 @@ class Configuration:
             return Sample(replace(case, **sizes, batch_first=draw.random() < 0.5), earlier_calls=earlier_calls)
         case = self._varied(draw)
         arrangements = {name: draw.choice(ARRANGEMENTS) for name in ARGUMENTS if draw.random() < 0.4}
+        scaling = list(SCALINGS)[number % len(SCALINGS)] if self.stratum.kind == "scaled" else ""
         return Sample(
             case,
-            draw.choices(SPREADS, (10, 2, 3, 1, 2, 1))[0],
+            draw.choices(SPREADS, (1, 1, 0, 1, 0, 0) if scaling else (10, 2, 3, 1, 2, 1))[0],
             "device" if "masks" in self.misaligned else draw.choice(("device", "cpu", "list")),
             {name: draw.choice((1, 3, 5, 7)) for name in self.misaligned},
             # A copy would align a tensor again, which is another kernel.
@@ -142,6 +153,7 @@ class Configuration:
             earlier_calls,
             draw.random() < 0.2,
             draw.randint(2, 8) * (self.stratum.kind == "overlapped"),
+            scaling,
         )
 
     def _varied(self, draw):
@@ -204,8 +216,9 @@ def problems_of(case):
 def _built_in_case(draw, stratum, precision, turn):
     is_long, hidden_size = stratum.kind == "long", _size(draw, *stratum.hidden_sizes)
     cell = "lstm" if stratum.kind == "projected" else draw.choices(list(GATES), stratum.cell_shares)[0]
-    input_size, trains = _size(draw, 1, 300), turn % 7 != 6
-    skip_input = cell != "relu" and draw.random() < 0.06
+    is_scaled = stratum.kind == "scaled"
+    input_size, trains = _size(draw, 16 if is_scaled else 1, 300), turn % 7 != 6
+    skip_input = cell != "relu" and draw.random() < 0.06 and not is_scaled
     return Case(
         cell,
         **PRECISIONS[precision],
@@ -268,6 +281,8 @@ def configuration(seed, index, stratum, device):
     name = f"{seed} {index}"
     draw = random.Random(name)
     precisions = [each for each in KERNEL_PRECISIONS if device != "cpu" or each != "tf32"]
+    if stratum.kind == "scaled":
+        precisions = ["tf32"] if stratum.family == "hopper wide" else ["tf32", "tf32", "exact"]
     for attempt in range(1000):
         # Precisions take turns, unless one does not fit the stratum.
         precision, family = precisions[(index + index // 4 + attempt // 25) % len(precisions)], stratum.family

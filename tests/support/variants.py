@@ -7,8 +7,7 @@ from functools import cached_property
 from facts import H200
 from ostinato.choice import Choice
 from ostinato.plan import Device
-from ostinato.plan.portable import LIBRARY_METHODS
-from ostinato.plan.stepwise import MAX_DIRECT_STEPS, stepwise_plans
+from ostinato.plan.stepwise import stepwise_plans
 from support.cases import Case
 
 DEVICES = {
@@ -46,7 +45,7 @@ class Variant:
 
     def accepts(self, problem, plan):
         if self.family == "hopper wide" and (problem.backward or problem.precision == "exact"):
-            return halved_where_possible(problem, plan)  # as beside a wide scan that nobody forces
+            return library(problem, plan)  # as beside a wide scan that nobody forces
         return plan.family == self.family and self.condition(problem, plan)
 
     @cached_property
@@ -56,7 +55,7 @@ class Variant:
 
     def nearest_precision(self, name):
         """That reaches this code path."""
-        return "tf32" if self.detail == "halved" or (self.family, name) == ("hopper wide", "exact") else name
+        return "tf32" if (self.family, name) == ("hopper wide", "exact") else name
 
     def summary(self, case):
         """What `explain` should name."""
@@ -76,18 +75,13 @@ def rows(count):
 
     def accepts(problem, plan):
         sizes = [other.tiles[0].rows for other in stepwise_plans(problem, DEVICES["sm_90"])]
-        return plan.method not in LIBRARY_METHODS and plan.tiles[0].rows == max(size for size in sizes if size <= count)
+        return plan.method != "library" and plan.tiles[0].rows == max(size for size in sizes if size <= count)
 
     return accepts
 
 
 def library(problem, plan):
-    return plan.method == "library"
-
-
-def halved_where_possible(problem, plan):
-    is_possible = problem.precision == "tf32" and problem.steps > MAX_DIRECT_STEPS
-    return getattr(plan, "method", None) == ("halved" if is_possible else "library")
+    return getattr(plan, "method", None) == "library"
 
 
 def units(count):
@@ -122,8 +116,6 @@ def clustered(wanted):
     return lambda problem, plan: (plan.team.cluster > 1) == wanted
 
 
-HALVED = Variant("triton stepwise", "halved", halved_where_possible, 75, batch=37)
-
 # The first of each family stands for it in the tests of behaviour.
 VARIANTS = [
     Variant("triton persistent", "", several_blocks, 75, batch=37),
@@ -154,6 +146,5 @@ VARIANTS = [
     Variant("hopper wide", "", fused, 75, batch=203),
     Variant("hopper wide", "unfused", unfused, 160, batch=43),
     Variant("hopper wide", "several tiles", several_tiles, 267, batch=1801, input_size=448, steps=5),
-    HALVED,
 ]
 FAMILIES = [next(own for own in VARIANTS if own.family == name) for name in dict.fromkeys(v.family for v in VARIANTS)]

@@ -48,15 +48,49 @@ def log1p(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _closed_gate(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    small = exp2(tl.abs(x) * -LOG2_E, MATH)
+    return small * reciprocal(1.0 + small, MATH)
+
+
+@triton.jit
 def sigmoid(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
     # Never through tanh: a nearly closed gate would lose its relative accuracy.
     if MATH == "quick" or MATH == "brisk":
         gate = reciprocal(1.0 + exp2(x * -LOG2_E, MATH), MATH)
     else:  # a reciprocal near 1 is biased, which adds up in a long memory
-        small = exp2(tl.abs(x) * -LOG2_E, MATH)
-        closed = small * reciprocal(1.0 + small, MATH)
+        closed = _closed_gate(x, MATH)
         gate = tl.where(x > 0, 1.0 - closed, closed)
     return gate
+
+
+@triton.jit
+def sigmoid_complement(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    """1 - sigmoid(x), which would cancel in an open gate. It shares its slow instructions with `sigmoid`."""
+    if MATH == "quick":
+        complement = 1.0 - sigmoid(x, MATH)
+    elif MATH == "brisk":
+        complement = tl.where(x < 0, 1.0 - sigmoid(x, MATH), exp2(x * -LOG2_E, MATH) * sigmoid(x, MATH))
+    else:
+        complement = tl.where(x > 0, _closed_gate(x, MATH), 1.0 - _closed_gate(x, MATH))
+    return complement
+
+
+@triton.jit
+def tanh_slope(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    """1 - tanh(x)**2, likewise."""
+    if MATH == "quick":
+        slope = 1.0 - tanh(x, MATH) * tanh(x, MATH)
+    else:
+        gap = _half_gap(x, MATH)
+        slope = 4.0 * (gap - gap * gap)
+    return slope
+
+
+@triton.jit
+def _half_gap(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    """Between |tanh(x)| and 1."""
+    return reciprocal(1.0 + exp2(tl.abs(x) * (2.0 * LOG2_E), MATH), MATH)
 
 
 @triton.jit
@@ -66,12 +100,11 @@ def tanh(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _accurate_tanh(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
-    magnitude = tl.abs(x)
-    far = 1.0 - 2.0 * reciprocal(1.0 + exp2(magnitude * (2.0 * LOG2_E), MATH), MATH)
+    far = 1.0 - 2.0 * _half_gap(x, MATH)
     # That difference cancels near zero. This is a minimax fit on [0, 0.55], with a relative error of 3.7e-8.
     square = x * x
     near = x * (1.0 + square * (-0.33332947 + square * (0.13320725 + square * (-0.052671738 + square * 0.016437436))))
-    return tl.where(magnitude >= 0.55, _with_sign_of(x, far), near)
+    return tl.where(tl.abs(x) >= 0.55, _with_sign_of(x, far), near)
 
 
 @triton.jit

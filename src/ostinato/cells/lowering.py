@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ostinato.cells import device_math
 from ostinato.cells.definition import Cell
-from ostinato.cells.graph import Node, Program, inputs, substitute
+from ostinato.cells.graph import ONE, Node, Program, inputs, substitute
 from ostinato.cells.primitives import PRIMITIVES
 from ostinato.cells.tracing import reduced_operands, trace
 
@@ -102,6 +102,11 @@ def _expression(node: Node, text: dict[Node, str], math_mode: str) -> str:
     first, last = node.operands[0], node.operands[-1]
     if node.operation == "div" and last.operation == "sqrt":  # one slow instruction for two, in every normalisation
         return f"{text[first]} * tl.rsqrt({text[last.operands[0]]})"
+    if node.operation == "sub" and first is ONE:  # as they stand, these two would cancel where a gate saturates
+        if last.operation == "sigmoid":
+            return f"device_math.sigmoid_complement({text[last.operands[0]]}, {math_mode})"
+        if last.operation == "mul" and (factor := last.operands[0]) is last.operands[1] and factor.operation == "tanh":
+            return f"device_math.tanh_slope({text[factor.operands[0]]}, {math_mode})"
     return PRIMITIVES[node.operation].triton.format(*(text[operand] for operand in node.operands), math=math_mode)
 
 

@@ -34,4 +34,3 @@ class LayerGradients(NamedTuple):
 
     slots: Tensor  # [rows, directions, pitch]
     bias_sums: Tensor | None
-    scales: Tensor | None = None  # [directions, factors, rows], if `GateFactors` stand in place of the slots

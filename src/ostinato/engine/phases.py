@@ -3,6 +3,7 @@
 Every tensor is contiguous and on the current device. Data may have any shape whose rows are as `Sequences` says.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -10,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ostinato.engine import halved, wavefront
+from ostinato.engine import wavefront
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.loop import LoopScan
 from ostinato.engine.multiplying import multiply_all
@@ -21,7 +22,6 @@ from ostinato.layer import Scan, Sweep
 from ostinato.matmul import pytorch_would_round
 from ostinato.network import Network, Weights
 from ostinato.plan import Device
-from ostinato.plan.halving import repays_halving
 from ostinato.product_group import WEIGHT_GRADIENT, Product, Summing
 
 Phase = TypeVar("Phase", bound=Callable[..., Any])
@@ -177,28 +177,15 @@ def backward_data(
             gradients=slots,
             histories=histories,
         )
-        gradients.insert(0, _backward_layer(call, index, sweep))
+        gradients.insert(0, LayerGradients(slots, stack.backward.candidates[index].run(operator.call, sweep)))
         del sweep
         dy = None
         if index or wants_dx:
             dy = torch.empty_like(saved.inputs[index])
-            write_input_gradient(layer, layer_weights, gradients[0], dy, stack.program.device)
+            write_input_gradient(layer, layer_weights, slots, dy, stack.program.device)
             if index and call.dropout:
                 dy = call.dropout(dy, index - 1, stack.program.device)
     return dy, initial_gradients, gradients
-
-
-def _backward_layer(call: Call, index: int, sweep: Sweep) -> LayerGradients:
-    stack, layer, device = call.stack, call.stack.layers[index], call.stack.program.device
-
-    def run(scan: Scan) -> LayerGradients:
-        scales = halved.new_scales(layer, sweep.gradients) if scan.halves_gradients else None
-        return LayerGradients(sweep.gradients, scan(sweep._replace(gradient_scales=scales)), scales)
-
-    gradients = stack.backward.candidates[index].run(run)
-    if gradients.scales is None and device and repays_halving(stack.problem(layer, True), device, call.sequences.rows):
-        return halved.halved_after_scan(layer, gradients, device)
-    return gradients
 
 
 @_taped
@@ -231,7 +218,7 @@ def backward_weights(
     for index, layer in enumerate(call.stack.layers):
         x, record, kinds = input_rows(call, saved, index), saved.records[index], network.weight_kinds[index]
         layer_wants = [[kind for kind in kinds if next(wants)] for _ in range(layer.directions)]
-        own = weight_gradients(layer, layer_wants, x, record, gradients[index], program.device)
+        own = weight_gradients(layer, layer_wants, x, record, gradients[index])
         results += [by_kind.get(kind) for by_kind in own.by_kind for kind in kinds]
         products += own.products
         summings += own.summings

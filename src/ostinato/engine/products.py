@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ostinato.engine import halved
+from ostinato.cells.tracing import trace
 from ostinato.engine.call import LayerGradients
 from ostinato.engine.multiplying import multiply_all
 from ostinato.layer import Layer
@@ -48,14 +48,12 @@ def write_input_products(
 
 
 def write_input_gradient(
-    layer: Layer, weights: Sequence[Weights], given: LayerGradients, dx: Tensor, device: Device | None
+    layer: Layer, weights: Sequence[Weights], slots: Tensor, dx: Tensor, device: Device | None
 ) -> None:
-    if given.scales is not None and device:
-        halved.write_input_gradient(layer, weights, given, dx, device)
-    elif layer.input_size:
-        multiply_all([input_gradient(layer, weights, given.slots, dx)], INPUT_GRADIENT, layer.precision, device)
+    if layer.input_size:
+        multiply_all([input_gradient(layer, weights, slots, dx)], INPUT_GRADIENT, layer.precision, device)
     else:  # one sum over both directions, so that it is rounded once
-        torch.sum(_by_gate(layer, given.slots), (1, 2), out=_matrix(dx))
+        torch.sum(_by_gate(layer, slots), (1, 2), out=_matrix(dx))
 
 
 def room_for_gradients(layer: Layer, record: Tensor, consumes_record: bool) -> Tensor:
@@ -79,12 +77,7 @@ class WeightGradients(NamedTuple):
 
 
 def weight_gradients(
-    layer: Layer,
-    wanted: Sequence[Sequence[str]],
-    x: Tensor,
-    record: Tensor,
-    given: LayerGradients,
-    device: Device | None,
+    layer: Layer, wanted: Sequence[Sequence[str]], x: Tensor, record: Tensor, given: LayerGradients
 ) -> WeightGradients:
     summed_kinds, parts = ("bias_ih", "bias_hh", *layer.cell.vectors), given.bias_sums
     summings = [] if parts is None else [Summing(x.new_empty(parts.shape[1:]), parts)]
@@ -92,11 +85,7 @@ def weight_gradients(
     found: list[dict[str, Tensor]] = [{} for _ in wanted]
     products: list[Product] = []
     for direction, kinds in enumerate(wanted):
-        if given.scales is not None and device:
-            operands = {kind: operand_of(layer, kind, direction, x, record) for kind in ("weight_ih", "weight_hh")}
-            halved_kinds = [kind for kind in kinds if kind in operands or (kind in summed_kinds and not sums)]
-            found[direction] = halved.weight_gradients(layer, halved_kinds, direction, operands, given, device)
-        for kind in [kind for kind in kinds if kind not in found[direction]]:
+        for kind in kinds:
             if kind in summed_kinds:
                 found[direction][kind] = sums[direction * len(summed_kinds) + summed_kinds.index(kind)]
             else:
@@ -120,8 +109,8 @@ def slot_sections(layer: Layer, kind: str, direction: int, slots: Tensor) -> lis
     if kind == "weight_hr":
         return [section(slots, direction, layer.record.projected, layer.proj_size)]
     # Gates whose slots are adjacent share a product.
-    factors, hidden = layer.gate_factors, layer.hidden_size
-    numbered = enumerate(factors.slots[factors.index_for(kind)])
+    hidden = layer.hidden_size
+    numbered = enumerate(range(layer.cell.gates) if kind.endswith("_ih") else trace(layer.cell).recurrent_slots)
     runs = [list(run) for _, run in groupby(numbered, lambda pair: pair[1] - pair[0])]
     return [section(slots, direction, run[0][1] * hidden, len(run) * hidden) for run in runs]
 

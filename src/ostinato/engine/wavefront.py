@@ -118,7 +118,7 @@ def backward(
     gradients = [LayerGradients(own, sums if sums is None else sums[:, index, None]) for index, own in enumerate(slots)]
     dx = x.new_empty(x.shape) if wants_dx else None
     if dx is not None:
-        write_input_gradient(layers[0], weights[:1], gradients[0], dx, device)
+        write_input_gradient(layers[0], weights[:1], slots[0], dx, device)
     return (
         dx,
         [state.to(x.dtype) if want else None for state, want in zip(states, wants_initial, strict=True)],

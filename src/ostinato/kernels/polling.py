@@ -3,4 +3,3 @@
 import triton.language as tl
 
 MAX_POLLS = tl.constexpr(1 << 26)  # tens of seconds; only a broken launch waits that long
-NOT_A_NUMBER = tl.constexpr(0x7FC00000)  # both exchanges' tag bits are clear in it

@@ -70,9 +70,28 @@ def opaque(value: Value) -> Value:
 
 
 @gluon.jit
+def pinned(value: Value) -> Value:
+    """An integer that LLVM cannot foresee, so that what is computed from it stays in its loop or branch."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [gl.to_tensor(value)], gl.int32, False, 1)
+
+
+@gluon.jit
 def unforeseen_zero() -> Value:
-    """Keeps what is computed from it inside a loop."""
-    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+    """Hidden from the assembler too, which would see through `pinned`. All lanes of the warp must ask together."""
+    return max_in_warp(-(thread_index() % 32))
+
+
+@gluon.jit
+def keep_rolled() -> None:
+    """As a loop's first statement, this keeps the assembler from unrolling it."""
+    _run('.pragma "nounroll";', ())
+
+
+@gluon.jit
+def compute_here(values: Values) -> None:
+    """LLVM would move what makes these floats past a later branch, to just before their use."""
+    for index in gl.static_range(len(values)):
+        _run("// $1", (values[index],))
 
 
 @gluon.jit
@@ -172,9 +191,28 @@ def as_halves(words: Value, DTYPE: gl.constexpr) -> Value:
 
 
 @gluon.jit
-def any_in_warp(condition: Value) -> Value:
+def ballot(condition: Value) -> Value:
+    """A bit for each lane."""
     INSTRUCTION: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }"
-    return gl.inline_asm_elementwise(INSTRUCTION, "=r,r", [condition.to(gl.int32)], gl.int32, False, 1) != 0
+    return gl.inline_asm_elementwise(INSTRUCTION, "=r,r", [condition.to(gl.int32)], gl.int32, False, 1)
+
+
+@gluon.jit
+def any_in_warp(condition: Value) -> Value:
+    return ballot(condition) != 0
+
+
+@gluon.jit
+def any_in_warps_part(conditions: Value) -> Value:
+    """Over this warp's elements of a tensor, as a scalar. Gluon's own reduction would join all warps at a barrier."""
+    _run("{ .reg .b32 found; mov.b32 found, 0;", ())
+    _run("or.b32 found, found, $1;", (conditions.to(gl.int32),))
+    return any_in_warp(gl.inline_asm_elementwise("mov.b32 $0, found; }", "=r", [], gl.int32, False, 1))
+
+
+@gluon.jit
+def fence() -> None:
+    _run("fence.acq_rel.gpu;", ())
 
 
 @gluon.jit

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from ostinato.plan.hopper import COMPILATION_HANDICAP, HopperPlan, hopper_plans
-from ostinato.plan.portable import LIBRARY_METHODS, PortablePlan
+from ostinato.plan.portable import PortablePlan
 from ostinato.plan.problem import Device, Problem, ceil_div
 from ostinato.plan.resident import resident_plans
 from ostinato.plan.row import RowPlan, row_plans
-from ostinato.plan.stepwise import library_plans, stepwise_plans
+from ostinato.plan.stepwise import library_plan, stepwise_plans
 from ostinato.plan.wide import WidePlan, wide_plans
 
 Plan = HopperPlan | PortablePlan | RowPlan | WidePlan
@@ -22,12 +22,12 @@ def _handicapped(plan: Plan) -> Plan:
 
 def ranked_plans(problem: Problem, device: Device) -> list[Plan]:
     """Every plan that should fit, the fastest by prediction first. A stepwise plan is always among them."""
-    portable = [*resident_plans(problem, device), *stepwise_plans(problem, device), *library_plans(problem, device)]
+    portable = [*resident_plans(problem, device), *stepwise_plans(problem, device), library_plan(problem, device)]
     if problem.reduced_words:  # these kernels reduce only within a block
         portable = [plan for plan in portable if plan.blocks == 1]
     if device.backend == "interpreter":  # it runs tiles one after another, and their size hardly matters
         portable.sort(
-            key=lambda plan: (plan.method in LIBRARY_METHODS, plan.blocks * ceil_div(problem.batch, plan.tiles[0].rows))
+            key=lambda plan: (plan.method == "library", plan.blocks * ceil_div(problem.batch, plan.tiles[0].rows))
         )
         return [*portable]
     plans: list[Plan] = [*portable]

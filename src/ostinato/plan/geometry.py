@@ -78,14 +78,14 @@ class Product:
         return max((n for n in lengths if self.warp_tiles * self.warp_chunks >= 4 * n), default=1)
 
     @cached_property
-    def tags_exponent(self) -> bool:
-        """In global memory each word has a tag: an exponent's first bit, which a scale can free, or its last bit."""
-        return self.scaled and self.parts == 1
+    def whole_depth(self) -> int:
+        """Over all the blocks that split the contraction."""
+        return self.reducers * self.chunks * self.chunk_width
 
     @cached_property
-    def tag_bit(self) -> int:
-        """Either is clear in a scale, which is a power of two or a quiet NaN."""
-        return 1 << 14 if self.tags_exponent else 1
+    def producers(self) -> int:
+        """Of this block's chunks."""
+        return self.chunks // self.operand_gates
 
     @cached_property
     def slice_width(self) -> int:
@@ -151,8 +151,19 @@ class Product:
         return 4 * self.gates * self.units + 16  # the padding spreads four sequences over all banks
 
     @cached_property
+    def source_bytes(self) -> int:
+        return TILE_ROWS * self.inbox_pitch
+
+    @cached_property
+    def inbox_scales_offset(self) -> int:
+        """After the sums comes each block's largest inverse scale, [sequence][reducer]."""
+        return self.sources * self.source_bytes
+
+    @cached_property
     def inbox_bytes(self) -> int:
-        return self.sources * TILE_ROWS * self.inbox_pitch + 64  # idle lanes read past the end
+        return self.inbox_scales_offset + max(
+            64, 4 * TILE_ROWS * self.reducers * self.scaled
+        )  # idle lanes read 64 more
 
 
 @dataclass(frozen=True)

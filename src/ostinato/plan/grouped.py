@@ -25,6 +25,12 @@ SPLIT_BLOCKS = 3  # for each processor; by the slowdown above, more would gain l
 # Up to this depth cuBLAS often leaves TF32 unused, and a ReLU after the product would magnify the difference.
 MAX_EXACT_DEPTH = 32
 
+# From Hopper on, cuBLAS's fast TF32 kernels need the right factor contiguous along the contraction. On an H200 a
+# weight's gradient then took 0.53 to 0.68 of the time from 512 columns on, and about as long below.
+LEAST_COPIED_WIDTH, SAVING_PER_MULTIPLY = 512, 3.2e-9  # microseconds
+COPY_MICROSECONDS, COPY_MICROSECONDS_PER_VALUE = 7.0, 2.7e-6
+COPIED_VALUES, MOST_COPIES = 2**22, 8  # so that a copy stays in L2, unless that takes too many launches
+
 
 @dataclass(frozen=True)
 class GroupTile:
@@ -71,3 +77,13 @@ def group_plan(
     allowed += len(sizes) * depth * ALLOWANCE_PER_DEPTH
     uses_library = microseconds(splits) >= allowed
     return GroupPlan(tile, precision, 1 if uses_library else splits, uses_library)
+
+
+def copied_rows(height: int, width: int, depth: int, form: Form, precision: Precision, device: Device) -> int:
+    """How many rows of a weight gradient's right factor to transpose at a time, or 0."""
+    gain = depth * width * (height * SAVING_PER_MULTIPLY - COPY_MICROSECONDS_PER_VALUE)
+    copies = min(ceil_div(depth * width, COPIED_VALUES), MOST_COPIES)
+    is_faster = (
+        form.transposes_left and precision == "tf32" and device.starts_kernels_early and width >= LEAST_COPIED_WIDTH
+    )
+    return 32 * ceil_div(depth, 32 * copies) if is_faster and gain > copies * COPY_MICROSECONDS else 0

@@ -63,9 +63,9 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
         plan = _spread(problem, device, team, handicap)
         if plan and problem.is_ragged and plan.waves == 1 and plan.tiles > 1:
             # One wave lasts as long as its longest sequence. In two, short teams follow long ones.
-            halved = _spread(problem, device, team, handicap, extra_waves=1)
-            if halved and halved.microseconds < RAGGED_ALLOWANCE * plan.microseconds:
-                plan = replace(halved, microseconds=plan.microseconds)
+            in_two = _spread(problem, device, team, handicap, extra_waves=1)
+            if in_two and in_two.microseconds < RAGGED_ALLOWANCE * plan.microseconds:
+                plan = replace(in_two, microseconds=plan.microseconds)
         if plan:
             yield plan
 

@@ -10,9 +10,7 @@ from ostinato.plan.problem import Problem, StageShape, ceil_div, next_power_of_t
 #   streamed  in a padded, rounded copy, read at every step
 #   direct    in the parameter, for too few steps to repay a copy
 #   library   with cuBLAS, whose products beat Triton's when they are large; the kernel does only the cell
-#   halved    the same, with float32 factors as scaled float16; a block has all the units, and so finds a row's scale
-Method = Literal["resident", "streamed", "direct", "library", "halved"]
-LIBRARY_METHODS = ("library", "halved")
+Method = Literal["resident", "streamed", "direct", "library"]
 Exchange = Literal["none", "polled", "counted"]  # how resident blocks wait for each other
 
 
@@ -54,7 +52,7 @@ class PortablePlan:
 
     def launches_a_step(self, directions: int) -> int:
         """With the calls of a library."""
-        of_a_stage = 1 + directions * (self.method in LIBRARY_METHODS)
+        of_a_stage = 1 + directions * (self.method == "library")
         return len(self.tiles) * of_a_stage if self.algorithm == "stepwise" else 0
 
     def waiting_blocks(self, directions: int) -> int:
@@ -62,7 +60,7 @@ class PortablePlan:
 
     def __str__(self) -> str:
         tile = self.tiles[0]
-        products = {"library": ", library products", "halved": ", library products in float16"}.get(self.method, "")
+        products = ", library products" * (self.method == "library")
         fused = ", input product fused" if self.fuses_input else products
         return f"{self.family}: {self.teams} x {self.blocks} blocks of {tile.rows} rows and {tile.units} units{fused}"
 

@@ -86,7 +86,8 @@ def _exchange(problem: Problem, device: Device, tiles: tuple[Tile, ...], warps: 
     # Polled values are float32, which doubles a 16-bit message.
     is_small &= rows <= (8 if problem.precision == "half" else 16)
     has_no_copies = all(rows * tile.depth * tile.splits >= warps * device.warp_lanes for tile in tiles)
-    return "polled" if is_small and has_no_copies else "counted"
+    # For AMD, Triton drops `volatile` from the polling load, which could then read a stale cache line for ever.
+    return "polled" if is_small and has_no_copies and device.backend != "hip" else "counted"
 
 
 def _step_microseconds(

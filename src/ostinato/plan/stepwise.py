@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from ostinato.layer import SECTION_ALIGNMENT
-from ostinato.plan.halving import can_halve, gain_of_halving_scan
 from ostinato.plan.overheads import (
     BYTES_PER_MICROSECOND,
     LAUNCH_MICROSECONDS,
@@ -66,18 +65,12 @@ def stepwise_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:
         yield PortablePlan("direct" if is_direct else "streamed", tiles, warps, pipelining, fuses_input, teams, total)
 
 
-def library_plans(problem: Problem, device: Device) -> Iterator[PortablePlan]:
-    yield _library_plan(problem, device)
-    if can_halve(problem, device) and not problem.proj_size and problem.steps > MAX_DIRECT_STEPS:
-        yield _halved_plan(problem, device)
-
-
 def _whole_rows(width: int) -> Tile:
     units = next_power_of_two(width)
     return Tile(max(1, min(LIBRARY_TILE[0], WHOLE_ROWS_ELEMENTS // units)), units, 1, SECTION_ALIGNMENT)
 
 
-def _library_plan(problem: Problem, device: Device) -> PortablePlan:
+def library_plan(problem: Problem, device: Device) -> PortablePlan:
     tiles, total = [], input_product_microseconds(problem, device) + 2 * LAUNCH_MICROSECONDS
     products = problem.steps - problem.backward  # backward's first step has none
     for shape in problem.stages:
@@ -93,19 +86,3 @@ def _library_plan(problem: Problem, device: Device) -> PortablePlan:
         if results % SECTION_ALIGNMENT or shape.depth % SECTION_ALIGNMENT:
             total += 3 * library_microseconds(problem, device, 1, results, shape.depth)  # a padded copy
     return PortablePlan("library", tuple(tiles), 4, 1, False, ceil_div(problem.batch, tiles[0].rows), total)
-
-
-def _halved_plan(problem: Problem, device: Device) -> PortablePlan:
-    (shape,), tile = problem.stages, _whole_rows(problem.hidden_size)
-    sizes = shape.product_gates * shape.width, shape.depth
-    step = LAUNCH_MICROSECONDS + library_microseconds(problem._replace(precision="half"), device, problem.batch, *sizes)
-    unit_bytes = (
-        6 * (problem.gates + 1) + 4 * problem.extra_values
-    )  # fitted on an H200 to steps that copy their operand
-    step += problem.directions * problem.batch * shape.width * unit_bytes / BYTES_PER_MICROSECOND
-    host = HOST_MICROSECONDS * (1 + 2 * problem.directions)  # a call of cuBLAS costs two launches
-    total = problem.steps * (step + max(step, host)) / 2
-    total += 3 * library_microseconds(problem, device, 1, *sizes)  # halving the weights
-    total += -gain_of_halving_scan(problem, device) if problem.backward else input_product_microseconds(problem, device)
-    warps = min(16, max(2, tile.units // 256))  # eight elements a thread; 512 a block was the fastest of those timed
-    return PortablePlan("halved", (tile,), warps, 1, False, ceil_div(problem.batch, tile.rows), total)

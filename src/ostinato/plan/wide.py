@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ostinato.plan.halving import halving_microseconds
 from ostinato.plan.overheads import input_product_microseconds, with_host
 from ostinato.plan.problem import Device, Problem, ceil_div, next_power_of_two
 
@@ -14,8 +13,9 @@ CHUNK = 32  # a block's units, and so one piece of the operand
 MAX_GATES = 4  # a thread holds the sums of two products
 MAX_BLOCKS = 32  # each reads all of h, so the traffic grows with their square
 TABLE_BYTES = 4096  # of shared memory, for the biases and the weights' scales
-LAUNCHES = 5  # halving both matrices and x, clearing the counters, and the scan
-LOADING_MICROSECONDS = 25.0  # halving the weights, and bringing them to shared memory
+LAUNCHES = 5  # scaling both matrices and x, clearing the counters, and the scan
+LOADING_MICROSECONDS = 25.0  # scaling the weights, and bringing them to shared memory
+SCALED_VALUES_PER_MICROSECOND = 6.3e5  # four bytes in and two out, at the 3.8 TB/s measured on an H200
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ def wide_plans(problem: Problem, device: Device) -> Iterator[WidePlan]:
         moved_values = problem.gates * ((not fuses_input) + problem.saves) + problem.extra_values
         step = tiles * (3.6 + 0.11 * chunks + 0.45 * moved_values)  # fitted to 128 to 512 units on an H200
         inputs = input_product_microseconds(problem, device)
-        if fuses_input:  # a float32 x is halved first
+        if fuses_input:  # a float32 x is scaled first
             size = problem.steps * problem.batch * problem.input_size * (problem.precision == "tf32")
-            inputs = halving_microseconds(size)
+            inputs = size / SCALED_VALUES_PER_MICROSECOND
         total = LOADING_MICROSECONDS + problem.steps * step + inputs
         yield WidePlan(blocks, teams, tiles, tile_rows, fuses_input, with_host(problem, total, LAUNCHES, fuses_input))

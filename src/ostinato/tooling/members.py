@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ostinato.engine.call import Call, LayerGradients, Saved
-from ostinato.engine.halved import gate_factor
 from ostinato.engine.phases import input_rows
 from ostinato.engine.products import operand_of, slot_sections
 from ostinato.matmul import pytorch_would_round
@@ -37,12 +36,8 @@ def member_gradients(
     inputs = [input_rows(call, saved, index) for index in range(len(gradients))]
 
     def gradient(kind: str, index: int, direction: int) -> Tensor:
-        layer, given = call.stack.layers[index], gradients[index]
-        if given.scales is None or kind == "weight_hr":
-            lefts = slot_sections(layer, kind, direction, given.slots)
-        else:
-            values, scales = gate_factor(layer, given, kind, direction)
-            lefts = [values[:, : layer.gate_size] * scales[:, None]]
+        layer = call.stack.layers[index]
+        lefts = slot_sections(layer, kind, direction, gradients[index].slots)
         left = (lefts[0] if len(lefts) == 1 else torch.cat(lefts, 1)).unflatten(0, (-1, members))
         right = operand_of(layer, kind, direction, inputs[index], saved.records[index])
         if kind.startswith("bias"):

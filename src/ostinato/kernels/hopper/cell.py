@@ -19,10 +19,18 @@ from ostinato.kernels.hopper.block import (
     tile_memory,
 )
 from ostinato.kernels.hopper.exchange import post, send_to_cluster
-from ostinato.kernels.hopper.lanes import load_tensor, own_row, tile_indices, to_lane_values
+from ostinato.kernels.hopper.fallback import (
+    alarm_level,
+    clear_copies,
+    copy_operand,
+    is_alarming,
+    mend_inboxes,
+    needs_guard,
+)
+from ostinato.kernels.hopper.lanes import load_tensor, own_row, row_lane, tile_indices, to_lane_values
 from ostinato.kernels.hopper.lookahead import hold, release
-from ostinato.kernels.hopper.operand import encode, store_locally
-from ostinato.kernels.hopper.product import read_inbox
+from ostinato.kernels.hopper.operand import encode, scale_offset, store_locally
+from ostinato.kernels.hopper.product import read_inbox, reported_scale
 from ostinato.kernels.hopper.roster import sequences_of
 from ostinato.kernels.sweeps.backward import add_bias_sums
 from ostinato.kernels.sweeps.places import (
@@ -47,7 +55,7 @@ def _publish(link: Fields, block: Block, item: Item, gates: Values, units: Value
     PRODUCT: gl.constexpr = PART.reader.product
     if PART.has_idle_lanes:
         gates = [gl.where(units < PART.stage.width, values, 0.0) for values in gates]
-    encoded = encode(gates, GEOMETRY.gather == "global", PART.format, PRODUCT)
+    encoded = encode(gates, GEOMETRY.gather == "global", PART.is_guarded, PART.format, PRODUCT)
     operand = operand_of(item, GEOMETRY)
     if GEOMETRY.gather == "global":
         first_chunk = block.index // PRODUCT.reducers * len(gates)
@@ -60,18 +68,34 @@ def _publish(link: Fields, block: Block, item: Item, gates: Values, units: Value
     else:
         store_locally(operand.address, encoded, PART.format, PRODUCT)
         ptx.arrive_as_warp(operand.barrier)
+    if PART.is_guarded:
+        copy_operand(link, block, item, gates, PRODUCT)
 
 
 @gluon.jit
-def _await_products(block: Block, item: Item, GEOMETRY: gl.constexpr) -> Values:
+def _await_inbox(block: Block, item: Item, levels: Values, PART: gl.constexpr) -> Values:
+    """Returns the inverse scales of the item's operands, and whether they call for `mend_inboxes`."""
+    GEOMETRY: gl.constexpr = PART.geometry
     PRODUCT: gl.constexpr = GEOMETRY.product
-    inbox = inbox_of(item, GEOMETRY)
+    inbox, scales, is_alarmed = inbox_of(item, GEOMETRY), levels, False
+    if PART.is_guarded and GEOMETRY.gather == "cluster":  # this much is done while the product runs
+        operand = operand_of(item, GEOMETRY)
+        chunk = operand.address + gl.minimum(row_lane(), PRODUCT.chunks - 1) * PRODUCT.chunk_bytes
+        await_full(operand)
+        scales = ptx.load_shared(chunk + scale_offset(PRODUCT), 1, gl.int32)
+        is_alarmed = is_alarming(scales[0], levels[0])
     if PRODUCT.reducers == 1:
         await_full(inbox)
     else:
         count = block.tile_rows * (4 * PRODUCT.sources * PRODUCT.gates * PRODUCT.units)
-        await_mail(inbox, count, ptx.thread_index() % 128 == 0)
-    return read_inbox(inbox.address, GEOMETRY.lane_units, PRODUCT)
+        await_mail(inbox, count + 32 * PRODUCT.reducers * PART.is_guarded, ptx.thread_index() % 128 == 0)
+    if PART.is_guarded and GEOMETRY.gather != "cluster":
+        scales = (reported_scale(inbox.address, PRODUCT),)
+        is_alarmed = is_alarming(scales[0], levels[0])
+    if PART.is_guarded and GEOMETRY.input_product is not None:
+        scales += (reported_scale(input_inbox_of(item, GEOMETRY), GEOMETRY.input_product),)
+        is_alarmed |= is_alarming(scales[1], levels[1])
+    return scales, is_alarmed
 
 
 @gluon.jit
@@ -141,6 +165,13 @@ def _scan_tiles(
     GROUPS: gl.constexpr = GEOMETRY.cell_groups
     direction, zero = block.direction, gl.to_tensor(0)
 
+    levels = (zero,)
+    if PART.is_guarded:
+        clear_copies(link, block, group, PART)
+        levels = (alarm_level(link, block, PART.matrix, GEOMETRY),)
+        if STAGE.input_size:
+            levels += (alarm_level(link, block, PART.input_matrix, GEOMETRY),)
+
     # Loads run ahead of their use: an item's sources by one item, and what locates them by two.
     item = Item(zero, group)
     place = settle_place(args, direction, _request(args, block, item, PART), STAGE)
@@ -161,12 +192,19 @@ def _scan_tiles(
         across = _across(block, item, units, PART)
         if not STAGE.input_size:
             prepared = STAGE.sweep.prepare(release(loaded, STAGE.dtype), unit_values, across, STAGE)
+            if PART.is_guarded:
+                ptx.compute_here(prepared[0] if STAGE.backward else prepared)
         next_place = settle_place(args, direction, request, STAGE)
         loaded = _load_sources(args, block, next_place, units, PART)
         following, ahead = ahead, after(ahead, block, group, GROUPS)
         request = _request(args, block, ahead, PART)
 
-        products = _await_products(block, item, GEOMETRY)
+        scales, is_alarmed = _await_inbox(block, item, levels, PART)
+        if PART.is_guarded and is_alarmed:
+            mend_inboxes(args, link, block, item, scales, PART)
+            # Fetching these again leaves their registers to the fallback.
+            states, loaded = _unpark(item.tile, GEOMETRY), _load_sources(args, block, next_place, units, PART)
+        products = read_inbox(inbox_of(item, GEOMETRY).address, PER_LANE, GEOMETRY.product)
         if STAGE.input_size:
             inputs = read_inbox(input_inbox_of(item, GEOMETRY), PER_LANE, GEOMETRY.input_product)
             prepared = STAGE.sweep.prepare(inputs, unit_values, across, STAGE)
@@ -179,7 +217,13 @@ def _scan_tiles(
     for tile in range(group, block.tiles, GROUPS):
         states = _unpark(tile, GEOMETRY)
         if PART.trailing_products:
-            states = (states[0] + _await_products(block, Item(block.steps, tile), GEOMETRY)[0],) + states[1:]
+            last = Item(block.steps, tile)
+            last_scales, is_last_alarmed = _await_inbox(block, last, levels, PART)
+            if PART.is_guarded and is_last_alarmed:
+                mend_inboxes(args, link, block, last, last_scales, PART)
+            states = (
+                states[0] + read_inbox(inbox_of(last, GEOMETRY).address, PER_LANE, GEOMETRY.product)[0],
+            ) + states[1:]
         sequence = sequences_of(args, block, tile, PER_LANE, PART)
         leave(args, direction, sequence, units, states, STAGE)
         clear_skipped_steps(args, direction, span_of(block), sequence, units, unit_values, STAGE)
@@ -199,7 +243,10 @@ def run_cell(args: Fields, link: Fields, block: Block, group: Value, continues: 
     unit_values = STAGE.sweep.unit_values(args, block.direction, rows, units, STAGE)
     # Nobody waits for a warp without rows, so it must not wait either: it could miss a barrier's phase.
     if (ptx.warp_index() % 4 * 2 < block.tile_rows) & (group < block.tiles):
-        unit_values = _scan_tiles(args, link, block, group, units, unit_values, PART)
+        if GEOMETRY.product.scaled and needs_guard(link, block.direction, PART):
+            unit_values = _scan_tiles(args, link, block, group, units, unit_values, PART.guarded)
+        else:
+            unit_values = _scan_tiles(args, link, block, group, units, unit_values, PART)
     if args.bias_sums is not None:
         part = (block.team * GEOMETRY.cell_groups + group) * 8 + rows
         add_bias_sums(args, block.direction, part, units, unit_values, continues if STAGE.stacked else False, STAGE)

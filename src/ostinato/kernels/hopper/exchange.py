@@ -27,10 +27,10 @@ from triton.experimental.gluon import language as gl
 from ostinato.kernels import ptx
 from ostinato.kernels.hopper.lanes import row_lane
 from ostinato.kernels.hopper.operand import Encoded, has_values, scale_offset, to_words, value_offset
-from ostinato.kernels.polling import MAX_POLLS, NOT_A_NUMBER
+from ostinato.kernels.polling import MAX_POLLS
 from ostinato.kernels.values import Value, Values
 
-TOO_LARGE = gl.constexpr(253 << 23)  # from here on no normal scale brings a magnitude below 1
+TAG = gl.constexpr(1)  # a word's last bit, which is clear in a scale
 
 
 @gluon.jit
@@ -62,23 +62,22 @@ def send_to_cluster(
 
 
 @gluon.jit
-def _tag(number: Value, PRODUCT: gl.constexpr) -> Value:
+def tag_of(number: Value) -> Value:
     """Set for the first use of each buffer, which starts as zeros."""
-    return (~number >> 1 & 1) * PRODUCT.tag_bit
+    return ~number >> 1 & TAG
 
 
 @gluon.jit
 def post(chunks: Value, encoded: Encoded, number: Value, FORMAT: gl.constexpr, PRODUCT: gl.constexpr) -> None:
     """Write this block's chunks to global memory, for the `PRODUCT` that reads them."""
-    lane, tag = row_lane(), _tag(number, PRODUCT)
+    lane, tag = row_lane(), tag_of(number)
     start, exists = chunks + value_offset(PRODUCT) // 4, has_values(PRODUCT) & (value_offset(PRODUCT) % 4 == 0)
     for gate in gl.static_range(len(encoded.parts)):
         for part in gl.static_range(PRODUCT.parts):
-            words = [word & ~PRODUCT.tag_bit | tag for word in to_words(encoded.parts[gate][part], FORMAT)]
+            words = [word & ~TAG | tag for word in to_words(encoded.parts[gate][part], FORMAT)]
             ptx.store_relaxed(start + (gate * PRODUCT.chunk_bytes + part * PRODUCT.part_bytes) // 4, words, exists)
     if PRODUCT.scaled:
-        # A tag in the exponent overwrites a bit of infinities and NaNs, so the scale carries those.
-        scale = gl.where(encoded.peak < TOO_LARGE, encoded.inverse_scale, NOT_A_NUMBER) | tag
+        scale = encoded.inverse_scale | tag
         ptx.store_relaxed(
             chunks + (lane * PRODUCT.chunk_bytes + scale_offset(PRODUCT)) // 4, (scale,), lane < len(encoded.parts)
         )
@@ -90,11 +89,11 @@ def _wrong_bits(words: Values, tag: Value) -> Value:
 
 
 @gluon.jit
-def _any_stale(vectors: Values, tag: Value, PRODUCT: gl.constexpr) -> Value:
+def _any_stale(vectors: Values, tag: Value) -> Value:
     wrong = 0
     for index in gl.static_range(len(vectors)):
         wrong |= _wrong_bits(vectors[index], tag)
-    return ptx.any_in_warp(wrong & PRODUCT.tag_bit)
+    return ptx.any_in_warp(wrong & TAG)
 
 
 @gluon.jit
@@ -110,15 +109,15 @@ def polled_words(ROUND: gl.constexpr, GEOMETRY: gl.constexpr) -> Values:
 
 
 @gluon.jit
-def poll(pointers: Values, number: Value, PRODUCT: gl.constexpr) -> Values:
+def poll(pointers: Values, number: Value) -> Values:
     """Vectors of operand `number`, once all have been posted."""
-    tag = _tag(number, PRODUCT)
+    tag = tag_of(number)
     vectors = [ptx.load_relaxed(pointer) for pointer in pointers]
     polls = 0
-    while _any_stale(vectors, tag, PRODUCT):
+    while _any_stale(vectors, tag):
         reread = ()
         for index in gl.static_range(len(pointers)):
-            is_stale = _wrong_bits(vectors[index], tag) & PRODUCT.tag_bit
+            is_stale = _wrong_bits(vectors[index], tag) & TAG
             reread += (ptx.reload_relaxed(pointers[index], vectors[index], is_stale),)
         vectors = reread
         polls += 1
@@ -128,6 +127,6 @@ def poll(pointers: Values, number: Value, PRODUCT: gl.constexpr) -> Values:
 
 
 @gluon.jit
-def store_untagged(addresses: Values, vectors: Values, PRODUCT: gl.constexpr) -> None:
+def store_untagged(addresses: Values, vectors: Values) -> None:
     for index in gl.static_range(len(addresses)):
-        ptx.store_shared(addresses[index], [word & ~PRODUCT.tag_bit for word in vectors[index]], True)
+        ptx.store_shared(addresses[index], [word & ~TAG for word in vectors[index]], True)

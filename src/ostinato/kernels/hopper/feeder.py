@@ -24,10 +24,10 @@ def feed_operands(link: Fields, block: Block, products: Value, GEOMETRY: gl.cons
         operand, freed = fed_operand_of(item, block, GEOMETRY)
         for round in gl.static_range(GEOMETRY.polling_rounds):
             starts = polled_words(round, GEOMETRY)
-            vectors = poll([posted + start for start in starts], item.step, GEOMETRY.product)
+            vectors = poll([posted + start for start in starts], item.step)
             if round == 0:
                 ptx.await_phase(freed, operand.parity ^ 1)  # a new barrier counts as just past this phase
-            store_untagged([operand.address + start.to(gl.int32) * 4 for start in starts], vectors, GEOMETRY.product)
+            store_untagged([operand.address + start.to(gl.int32) * 4 for start in starts], vectors)
         ptx.arrive_as_warp(operand.barrier)
         item = after(item, block, zero, 1)
 
@@ -58,7 +58,7 @@ def feed_inputs(args: Fields, block: Block, PART: gl.constexpr) -> None:
     loaded = _load_input(args, block, item, PART)
     while item.step < block.steps:
         operand, freed = fed_operand_of(item, block, PART.geometry)
-        encoded = encode(release(loaded, PART.stage.dtype), False, PART.format, PRODUCT)
+        encoded = encode(release(loaded, PART.stage.dtype), False, PART.is_guarded, PART.format, PRODUCT)
         item = after(item, block, zero, 1)
         loaded = _load_input(args, block, item, PART)
         ptx.await_phase(freed, operand.parity ^ 1)

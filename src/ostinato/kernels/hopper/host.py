@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,16 @@ class Part(Constants):
     geometry: Geometry
     reader: Geometry  # of the stage that multiplies what this one publishes
     matrix_start: int = 0  # among the packed weights
+    matrices: tuple[Matrix, ...] = ()  # all that the launch multiplies
+    is_guarded: bool = False  # see `fallback`
+
+    @property
+    def guarded(self) -> "Part":
+        return replace(self, is_guarded=True)
+
+    @property
+    def matrix_count(self) -> int:
+        return len(self.matrices)
 
     @property
     def format(self) -> str:
@@ -82,6 +92,11 @@ class Link(NamedTuple):
     operands: Tensor | None
     published: Tensor | None
     order: Tensor | None  # of the sequences, longest first
+    # For the float32 fallback:
+    matrices: tuple[Tensor, ...] | None = None
+    input_matrices: tuple[Tensor, ...] | None = None
+    copies: Tensor | None = None
+    published_copies: Tensor | None = None
 
 
 class Spread(NamedTuple):
@@ -116,10 +131,11 @@ class HopperScan(Scan):
         parts: tuple[Part, ...] = ()
         for index, stage in enumerate(self.stages):
             parts += (Part(stage, geometries[index], geometries[index - 1], parts[-1].matrix.end if parts else 0),)
-        self.kernel = _kernel(parts, plan.team, device)
         matrices = tuple(part.matrix for part in parts)
         if input_size := fusable_input(problem):
             matrices += (parts[0].matrix_for_input(input_size),)
+        multiplied = matrices[: len(parts) + plan.fuses_input]
+        self.kernel = _kernel(tuple(replace(part, matrices=multiplied) for part in parts), plan.team, device)
         self.packer = Packer(matrices, device)
 
     def __call__(self, sweep: Sweep) -> Tensor | None:
@@ -137,7 +153,13 @@ class HopperScan(Scan):
         order = sweep.sequences.lengths if self.stages[0].ends_early else None
         if order is not None and plan.waves > 1:
             order = order.argsort(descending=True, stable=True)
-        links = tuple(Link(packed, operands[index], operands[index - 1], order) for index in range(len(operands)))
+        fallbacks: list[tuple[Any, ...]] = [()] * len(operands)
+        if plan.team.stages[0].product.scaled:
+            copies = [self._operand_copies(geometry, where) for geometry in plan.team.stages]
+            fallbacks = [(own, inputs, copies[index], copies[index - 1]) for index, own in enumerate(matrices)]
+        links = tuple(
+            Link(packed, operands[index], operands[index - 1], order, *own) for index, own in enumerate(fallbacks)
+        )
         grid = (plan.team.blocks, plan.teams, plan.directions_at_once)
         steps_ahead = ceil_div(PREFETCHED_ITEMS, plan.tiles)
         spreads = [
@@ -159,3 +181,7 @@ class HopperScan(Scan):
         operands = self.layer.directions * self.plan.teams * self.plan.tiles * 2
         words = operands * geometry.product.reducers * geometry.gathered_bytes // 4
         return torch.empty(words, dtype=torch.int32, device=where)
+
+    def _operand_copies(self, geometry: Geometry, where: torch.device) -> Tensor:
+        rows = self.layer.directions * self.plan.teams * self.plan.tiles * self.plan.tile_rows
+        return torch.empty(2 * rows * geometry.product.whole_depth, dtype=torch.int32, device=where)

@@ -39,6 +39,11 @@ def max_in_row(value: Value) -> Value:
 
 
 @gluon.jit
+def any_in_row(condition: Value) -> Value:
+    return ptx.ballot(condition) & 0xFFFF << (ptx.thread_index() & 16) != 0
+
+
+@gluon.jit
 def to_lane_values(tensor: Value) -> Values:
     """Each thread's elements of a tensor, as tensors with one element a thread."""
     if tensor.shape[1] == 16:

@@ -8,19 +8,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
-from ostinato.kernels.hopper.lanes import max_in_row, own_row, row_lane, to_lane_values
-from ostinato.kernels.scaling import FULL_TOP, TAGGABLE_TOP, scales_for
+from ostinato.kernels.hopper.lanes import any_in_row, max_in_row, own_row, row_lane, to_lane_values
+from ostinato.kernels.hopper.pack import SHIFTED_SCALE
+from ostinato.kernels.scaling import normal_magnitude, scales_for, underflows
 from ostinato.kernels.values import Value, Values
 
 FLOAT16_MAX, BFLOAT16_MAX = (gl.constexpr(torch.finfo(dtype).max) for dtype in (torch.float16, torch.bfloat16))
+SIGN, INFINITY = gl.constexpr(-(2**31)), gl.constexpr(0x7F800000)
 
 
 class Encoded(NamedTuple):
     """A thread's share of some chunks."""
 
     parts: Values  # [chunk][part][value]: floats that are ready to round
-    peak: Value  # of the sequence's magnitudes
-    inverse_scale: Value  # its bits
+    inverse_scale: Value  # its bits, with the sign that `fallback` reads
 
 
 @gluon.jit
@@ -37,6 +38,14 @@ def _largest(values: Values) -> Value:
         halves = _largest(values[: len(values) // 2]), _largest(values[len(values) // 2 :])
         largest = gl.maximum(halves[0], halves[1], tl.PropagateNan.ALL)
     return largest
+
+
+@gluon.jit
+def _least(magnitudes: Values) -> Value:
+    least = magnitudes[0]
+    for index in gl.static_range(1, len(magnitudes)):
+        least = gl.minimum(least, magnitudes[index])
+    return least
 
 
 @gluon.jit
@@ -57,6 +66,8 @@ def _parts(values: Values, SPARES_BIT: gl.constexpr, FORMAT: gl.constexpr, PRODU
     highs, lows = (), ()
     for index in gl.static_range(len(values)):
         high = values[index]
+        if PRODUCT.parts == 2:  # as a high part, infinity would meet the weights' low parts too, with either sign
+            high = gl.where(gl.abs(high) == float("inf"), 0.0, high)
         if SPARES_BIT and index % 2 == 0:
             is_first = row_lane() * len(values) % 2 == 0
             high = gl.where(is_first, _sparing_last_bit(high, FORMAT), high)
@@ -66,16 +77,25 @@ def _parts(values: Values, SPARES_BIT: gl.constexpr, FORMAT: gl.constexpr, PRODU
 
 
 @gluon.jit
-def encode(tensors: Values, IS_TAGGED: gl.constexpr, FORMAT: gl.constexpr, PRODUCT: gl.constexpr) -> Encoded:
+def encode(
+    tensors: Values, IS_TAGGED: gl.constexpr, IS_GUARDED: gl.constexpr, FORMAT: gl.constexpr, PRODUCT: gl.constexpr
+) -> Encoded:
     """Scale each sequence by itself, so that neither its range nor a NaN in it matters to the others."""
     chunks = [to_lane_values(tensor.to(gl.float32)) for tensor in tensors]
-    peak, inverse = gl.to_tensor(0), gl.to_tensor(0.0)
+    word = gl.to_tensor(0)
     if PRODUCT.scaled:
-        peak = max_in_row(_largest([_largest(values) for values in chunks]).to(gl.int32, bitcast=True))
-        scale, inverse = scales_for(peak, TAGGABLE_TOP if IS_TAGGED and PRODUCT.tags_exponent else FULL_TOP)
-        chunks = [_times(values, scale) for values in chunks]
-    parts = [_parts(values, IS_TAGGED and not PRODUCT.tags_exponent, FORMAT, PRODUCT) for values in chunks]
-    return Encoded(parts, peak, inverse.to(gl.int32, bitcast=True))
+        values = ()
+        for chunk in gl.static_range(len(chunks)):
+            values += chunks[chunk]
+        peak = max_in_row(_largest(values).to(gl.int32, bitcast=True))
+        scale, inverse = scales_for(peak)
+        word = (inverse * (1 / SHIFTED_SCALE)).to(gl.int32, bitcast=True)
+        if IS_GUARDED:
+            least = _least([normal_magnitude(value) for value in values])
+            word |= gl.where(any_in_row(underflows(least, inverse, PRODUCT.parts)), SIGN, 0)
+            word = gl.where(peak > INFINITY, 0, word)  # nothing would mend a NaN, and a diverged run should not crawl
+        chunks = [_times(chunk, scale) for chunk in chunks]
+    return Encoded([_parts(chunk, IS_TAGGED, FORMAT, PRODUCT) for chunk in chunks], word)
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ from torch import Tensor
 from ostinato.kernels.ahead import await_earlier_and_admit_next
 from ostinato.kernels.constants import Constants
 from ostinato.kernels.launch import Kernel
-from ostinato.kernels.scaling import FULL_TOP, magnitude, scales_for
+from ostinato.kernels.scaling import class_of, no_extremes, scales_for, threshold_for, with_extremes
 from ostinato.kernels.sweeps.places import of_direction
 from ostinato.kernels.values import Value, Values
 from ostinato.layer import rounded_up
@@ -19,6 +19,8 @@ from ostinato.plan import Device
 from ostinato.plan.problem import next_power_of_two
 
 MAX_WARPS = 16
+# Taken from an operand's inverse scale and given to the weights', or a sum times the first could overflow.
+SHIFTED_SCALE = tl.constexpr(2.0**22)
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,8 +28,8 @@ class Matrix(Constants):
     """A matrix of [gates, width] results by [operand_gates, operand_width] depths.
 
     Packed, it is [direction][gate][pair of results][part][operand gate][four depths][8], where the 8 values are
-    the four words of an mma fragment. Any inverse scales follow, as one float32 for each result. No plan's sizes
-    appear in that, so one compilation serves them all.
+    the four words of an mma fragment. If scaled, each result's inverse scale follows, then each one's threshold,
+    and then the worst class in each program's rows. No plan's sizes appear in that, so one compilation serves them all.
     """
 
     gates: int
@@ -66,7 +68,7 @@ class Matrix(Constants):
 
     @cached_property
     def end(self) -> int:
-        return self.scales_start + 2 * self.rows * self.scaled
+        return self.scales_start + rounded_up(4 * self.rows + 2 * self.directions * self.programs) * self.scaled
 
     @cached_property
     def pass_depth(self) -> int:
@@ -92,7 +94,33 @@ def values_and_scales(buffer: Value, MATRIX: tl.constexpr) -> Values:
 
 
 @triton.jit
-def _load_pass(matrix: Value, row: Value, start: Value, MATRIX: tl.constexpr) -> Value:
+def thresholds_of(buffer: Value, MATRIX: tl.constexpr) -> Value:
+    return values_and_scales(buffer, MATRIX)[1] + MATRIX.rows
+
+
+@triton.jit
+def classes_of(buffer: Value, direction: Value, MATRIX: tl.constexpr) -> Value:
+    return (thresholds_of(buffer, MATRIX) + MATRIX.rows).to(tl.pointer_type(tl.int32)) + direction * MATRIX.programs
+
+
+@triton.jit
+def packed_row(direction: Value, gate: Value, unit: Value, MATRIX: tl.constexpr) -> Value:
+    return (direction * MATRIX.gates + gate) * MATRIX.padded_width + unit
+
+
+@triton.jit
+def weight_address(matrix: Value, result: Value, position: Value, MATRIX: tl.constexpr) -> Value:
+    """In the parameter. Both indices count over all their gates."""
+    if MATRIX.is_transposed:
+        address = matrix + position * MATRIX.width + result
+    else:
+        address = matrix + result * (MATRIX.operand_gates * MATRIX.operand_width) + position
+    return address
+
+
+@triton.jit
+def _load_pass(matrix: Value, row: Value, start: Value, MATRIX: tl.constexpr) -> Values:
+    """Some weights, and which of them are no padding."""
     depth = start + tl.arange(0, MATRIX.pass_depth)[None, :]
     unit, column = row % MATRIX.padded_width, depth % MATRIX.padded_depth
     result = row // MATRIX.padded_width * MATRIX.width + unit
@@ -100,11 +128,7 @@ def _load_pass(matrix: Value, row: Value, start: Value, MATRIX: tl.constexpr) ->
     mask = (
         (unit < MATRIX.width) & (column < MATRIX.operand_width) & (depth < MATRIX.operand_gates * MATRIX.padded_depth)
     )
-    if MATRIX.is_transposed:
-        address = matrix + position * MATRIX.width + result
-    else:
-        address = matrix + result * (MATRIX.operand_gates * MATRIX.operand_width) + position
-    return tl.load(address, mask, 0).to(tl.float32)
+    return tl.load(weight_address(matrix, result, position, MATRIX), mask, 0).to(tl.float32), mask
 
 
 @triton.jit
@@ -116,14 +140,18 @@ def _pack_rows(matrices: Values, buffer: Value, program: Value, MATRIX: tl.const
     packed = values_and_scales(buffer, MATRIX)
     first_packed_row = (tl.program_id(1) * MATRIX.programs + program) * ROWS
     if MATRIX.scaled:
-        peak = tl.zeros((ROWS, 1), tl.int32)
-        for start in range(0, DEPTH, PASS):
-            peak = tl.maximum(peak, tl.max(magnitude(_load_pass(matrix, row, start, MATRIX)), 1, keep_dims=True))
-        scale, inverse = scales_for(peak, FULL_TOP)
-        tl.store(packed[1] + first_packed_row + tl.arange(0, ROWS)[:, None], inverse)
+        extremes, own_rows = no_extremes(ROWS), first_packed_row + tl.arange(0, ROWS)[:, None]
+        for first in range(0, DEPTH, PASS):
+            weights, is_real = _load_pass(matrix, row, first, MATRIX)
+            extremes = with_extremes(extremes, weights, is_real)
+        scale, inverse = scales_for(extremes[0])
+        thresholds = threshold_for(extremes, DEPTH, MATRIX.parts) * SHIFTED_SCALE
+        tl.store(packed[1] + own_rows, inverse * SHIFTED_SCALE)
+        tl.store(thresholds_of(buffer, MATRIX) + own_rows, thresholds)
+        tl.store(classes_of(buffer, tl.program_id(1), MATRIX) + program, tl.max(tl.max(class_of(thresholds), 1), 0))
     pairs = packed[0] + (first_packed_row + 2 * tl.arange(0, ROWS // 2)[:, None]) * MATRIX.row_values
     for start in range(0, DEPTH, PASS):
-        values = _load_pass(matrix, row, start, MATRIX)
+        values = _load_pass(matrix, row, start, MATRIX)[0]
         if MATRIX.scaled:
             values *= scale
         position = 2 * start + tl.arange(0, 2 * PASS)[None, :]

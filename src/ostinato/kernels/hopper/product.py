@@ -7,7 +7,9 @@ from triton.experimental.gluon import language as gl
 
 from ostinato.kernels import ptx
 from ostinato.kernels.hopper.lanes import load_tensor, own_row, row_lane
-from ostinato.kernels.hopper.pack import values_and_scales
+from ostinato.kernels.hopper.operand import SIGN
+from ostinato.kernels.hopper.pack import packed_row, values_and_scales
+from ostinato.kernels.scaling import magnitude
 from ostinato.kernels.values import Value, Values, pairwise_sum
 from ostinato.plan import geometry
 
@@ -50,7 +52,7 @@ def load_resident(
         result = _first_result(PRODUCT) + tile // PRODUCT.tiles_per_message * PRODUCT.tiles_per_message * 16
         result += tile % PRODUCT.tiles_per_message * 2
         unit = (block - rank + result // (PRODUCT.gates * PRODUCT.units)) * PRODUCT.units + result % PRODUCT.units
-        row = (direction * MATRIX.gates + result // PRODUCT.units % PRODUCT.gates) * MATRIX.padded_width + unit
+        row = packed_row(direction, result // PRODUCT.units % PRODUCT.gates, unit, MATRIX)
         exists = (result < PRODUCT.outputs) & (unit < MATRIX.width)
         rows += ((packed[0] + row * MATRIX.row_values, exists),)
         if PRODUCT.scaled:
@@ -98,7 +100,8 @@ def _fragment(weights: Resident, FRAGMENT: gl.constexpr, PRODUCT: gl.constexpr) 
 
 @gluon.jit
 def _times_columns(sums: Values, scales: Values) -> Values:
-    return sums[0] * scales[0], sums[1] * scales[1], sums[2] * scales[0], sums[3] * scales[1]
+    first, second = gl.abs(scales[0]), gl.abs(scales[1])
+    return sums[0] * first, sums[1] * second, sums[2] * first, sums[3] * second
 
 
 @gluon.jit
@@ -165,6 +168,40 @@ def _adjacent_results(
 
 
 @gluon.jit
+def _larger_scale(first: Value, second: Value) -> Value:
+    return gl.maximum(magnitude(first), magnitude(second)) | (first | second) & SIGN
+
+
+@gluon.jit
+def report_scales(operand: Value, inbox: Value, barrier: Value, PRODUCT: gl.constexpr) -> None:
+    """Put each sequence's largest inverse scale, with a sign if any has one, in every inbox that gets sums."""
+    sequence, owner, word = ptx.thread_index() % 8, ptx.thread_index() // 8, gl.to_tensor(0)
+    for first in gl.static_range(0, PRODUCT.producers, 4):
+        chunk = gl.minimum(first + owner % 4, PRODUCT.producers - 1) * PRODUCT.operand_gates
+        address = operand + chunk * PRODUCT.chunk_bytes + PRODUCT.scale_offset + sequence * 4
+        loaded = ptx.load_shared(address, 1, gl.int32)[0]
+        word = _larger_scale(word, loaded) if first else loaded
+    if PRODUCT.producers > 1:
+        word = _larger_scale(word, ptx.from_lane(word, 8))
+        word = _larger_scale(word, ptx.from_lane(word, 16))
+    address = (
+        inbox + PRODUCT.inbox_scales_offset + (sequence * PRODUCT.reducers + gl.program_id(0) % PRODUCT.reducers) * 4
+    )
+    if PRODUCT.reducers == 1:
+        ptx.store_shared(address, (word,), owner == 0)
+    else:
+        message = ptx.message(address, barrier, (word,), gl.minimum(owner, PRODUCT.reducers - 1))
+        ptx.send((message,), owner < PRODUCT.reducers)
+
+
+@gluon.jit
+def reported_scale(inbox: Value, PRODUCT: gl.constexpr) -> Value:
+    """The 16 lanes of a sequence read one block's each."""
+    index = own_row() * PRODUCT.reducers + gl.minimum(row_lane(), PRODUCT.reducers - 1)
+    return ptx.load_shared(inbox + PRODUCT.inbox_scales_offset + index * 4, 1, gl.int32)[0]
+
+
+@gluon.jit
 def multiply(
     weights: Resident,
     operand: Value,
@@ -202,14 +239,23 @@ def multiply(
 
 
 @gluon.jit
+def inbox_address(inbox: Value, gate: Value, PER_LANE: gl.constexpr, PRODUCT: gl.constexpr) -> Value:
+    """Of this lane's partial sums from the first source."""
+    return inbox + own_row() * PRODUCT.inbox_pitch + row_lane() * (4 * PER_LANE) + gate * 4 * PRODUCT.units
+
+
+@gluon.jit
+def read_gate(inbox: Value, gate: Value, PER_LANE: gl.constexpr, PRODUCT: gl.constexpr) -> Value:
+    """Its product, [sequences, units]."""
+    start, terms = inbox_address(inbox, gate, PER_LANE, PRODUCT), ()
+    for source in gl.static_range(PRODUCT.sources):
+        terms += (load_tensor(start + source * PRODUCT.source_bytes, PER_LANE),)
+    return pairwise_sum(terms)
+
+
+@gluon.jit
 def read_inbox(inbox: Value, PER_LANE: gl.constexpr, PRODUCT: gl.constexpr) -> Values:
-    """The product of each gate, [sequences, units]."""
-    start = inbox + own_row() * PRODUCT.inbox_pitch + row_lane() * (4 * PER_LANE)
     products = ()
     for gate in gl.static_range(PRODUCT.gates):
-        terms = ()
-        for source in gl.static_range(PRODUCT.sources):
-            address = start + (source * 8 * PRODUCT.inbox_pitch + gate * 4 * PRODUCT.units)
-            terms += (load_tensor(address, PER_LANE),)
-        products += (pairwise_sum(terms),)
+        products += (read_gate(inbox, gate, PER_LANE, PRODUCT),)
     return products

@@ -46,10 +46,15 @@ def enrol(args: Fields, spread: Fields, order: Value, GEOMETRY: gl.constexpr) ->
 
 
 @gluon.jit
-def sequences_of(args: Fields, block: Block, tile: Value, PER_LANE: gl.constexpr, PART: gl.constexpr) -> Value:
-    rows, _ = tile_indices(PER_LANE)
+def sequence_of(args: Fields, block: Block, tile: Value, row: Value, PART: gl.constexpr) -> Value:
+    """`row` is each thread's own, as a scalar or in a column."""
     if args.lengths is not None and PART.stage.ends_early:
-        sequences = rows * 0 + ptx.load_shared(_entry(tile, own_row(), PART.geometry), 1, gl.int32)[0]
+        sequence = row * 0 + ptx.load_shared(_entry(tile, own_row(), PART.geometry), 1, gl.int32)[0]
     else:
-        sequences = _position(args, block, tile, rows)
-    return sequences
+        sequence = _position(args, block, tile, row)
+    return sequence
+
+
+@gluon.jit
+def sequences_of(args: Fields, block: Block, tile: Value, PER_LANE: gl.constexpr, PART: gl.constexpr) -> Value:
+    return sequence_of(args, block, tile, tile_indices(PER_LANE)[0], PART)

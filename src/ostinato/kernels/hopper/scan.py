@@ -26,28 +26,21 @@ from ostinato.kernels.hopper.block import (
     set_up,
 )
 from ostinato.kernels.hopper.cell import run_cell
+from ostinato.kernels.hopper.fallback import needs_guard
 from ostinato.kernels.hopper.feeder import feed_inputs, feed_operands
-from ostinato.kernels.hopper.product import has_results, load_resident, multiply, with_early_overflow
+from ostinato.kernels.hopper.product import has_results, load_resident, multiply, report_scales, with_early_overflow
 from ostinato.kernels.hopper.roster import enrol
 from ostinato.kernels.launch import block_barrier
 from ostinato.kernels.sweeps.places import own_span, rows_in_steps
 from ostinato.kernels.sweeps.ragged import span_until
-from ostinato.kernels.values import Fields, Value
+from ostinato.kernels.values import Fields, Value, Values
 from ostinato.sequences import Span
 
 
 @gluon.jit
-def _run_products(link: Fields, block: Block, products: Value, PART: gl.constexpr) -> None:
+def _multiply_items(resident: Values, input_weights: Values, block: Block, products: Value, PART: gl.constexpr) -> None:
     GEOMETRY: gl.constexpr = PART.geometry
     PRODUCT: gl.constexpr = GEOMETRY.product
-    resident = load_resident(link.weights, block.index, block.direction, PART.matrix, PRODUCT)
-    if PART.stage.input_size:
-        input_weights = load_resident(
-            link.weights, block.index, block.direction, PART.input_matrix, GEOMETRY.input_product
-        )
-    if PRODUCT.reducers > 1 and not GEOMETRY.has_feeder:
-        # Nobody waits for a warp without results, so it must not wait either: it could miss a barrier's phase.
-        products = gl.where(has_results(PRODUCT), products, 0)
     zero = gl.to_tensor(0)
     item = Item(zero, zero)
     while item.step < products:
@@ -55,10 +48,11 @@ def _run_products(link: Fields, block: Block, products: Value, PART: gl.constexp
         if GEOMETRY.has_feeder:
             fed, freed = fed_operand_of(item, block, GEOMETRY)
         if PART.stage.input_size:
+            input_inbox = input_inbox_of(item, GEOMETRY)
             await_full(fed)
-            multiply(
-                input_weights, fed.address, input_inbox_of(item, GEOMETRY), 0, 8, PART.format, GEOMETRY.input_product
-            )
+            multiply(input_weights, fed.address, input_inbox, 0, 8, PART.format, GEOMETRY.input_product)
+            if PART.is_guarded:
+                report_scales(fed.address, input_inbox, 0, GEOMETRY.input_product)
             ptx.arrive_as_warp(freed)
         weights = with_early_overflow(resident, PRODUCT)
         if GEOMETRY.gather == "global":
@@ -68,12 +62,33 @@ def _run_products(link: Fields, block: Block, products: Value, PART: gl.constexp
             await_mail(operand, block.tile_rows * (GEOMETRY.gathered_bytes // 8), ptx.thread_index() == 0)
         else:
             await_full(operand)
+        if PART.is_guarded and GEOMETRY.gather != "cluster":  # there the cell reads the scales itself
+            report_scales(operand.address, inbox.address, inbox.barrier, PRODUCT)
         multiply(weights, operand.address, inbox.address, inbox.barrier, block.tile_rows, PART.format, PRODUCT)
         if PRODUCT.reducers == 1:
             ptx.arrive_as_warp(inbox.barrier)
         if GEOMETRY.gather == "global":
             ptx.arrive_as_warp(freed)
         item = after(item, block, zero, 1)
+
+
+@gluon.jit
+def _run_products(link: Fields, block: Block, products: Value, PART: gl.constexpr) -> None:
+    GEOMETRY: gl.constexpr = PART.geometry
+    PRODUCT: gl.constexpr = GEOMETRY.product
+    resident = load_resident(link.weights, block.index, block.direction, PART.matrix, PRODUCT)
+    input_weights = resident
+    if PART.stage.input_size:
+        input_weights = load_resident(
+            link.weights, block.index, block.direction, PART.input_matrix, GEOMETRY.input_product
+        )
+    if PRODUCT.reducers > 1 and not GEOMETRY.has_feeder:
+        # Nobody waits for a warp without results, so it must not wait either: it could miss a barrier's phase.
+        products = gl.where(has_results(PRODUCT), products, 0)
+    if PRODUCT.scaled and needs_guard(link, block.direction, PART):
+        _multiply_items(resident, input_weights, block, products, PART.guarded)
+    else:
+        _multiply_items(resident, input_weights, block, products, PART)
 
 
 @gluon.jit
@@ -102,7 +117,10 @@ def _scan_stage(args: Fields, link: Fields, spread: Fields, launched: Span, inde
         if GEOMETRY.gather == "global":
             feed_operands(link, block, products, GEOMETRY)
         elif PART.stage.input_size:
-            feed_inputs(args, block, PART)
+            if GEOMETRY.product.scaled and needs_guard(link, direction, PART):
+                feed_inputs(args, block, PART.guarded)
+            else:
+                feed_inputs(args, block, PART)
 
 
 @gluon.jit

@@ -15,12 +15,13 @@ import triton
 import triton.language as tl
 
 from ostinato.kernels.interpreter import store_rounded
-from ostinato.kernels.polling import MAX_POLLS, NOT_A_NUMBER
+from ostinato.kernels.polling import MAX_POLLS
 from ostinato.kernels.portable.block import Where
 from ostinato.kernels.values import Value, Values
 
 COUNTER_STRIDE = tl.constexpr(32)  # a cache line each
 INITIAL_BUFFER = tl.constexpr(2)
+NOT_A_NUMBER = tl.constexpr(0x7FC00000)  # one that does not depend on its last bit
 
 
 @triton.jit

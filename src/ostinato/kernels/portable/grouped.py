@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ostinato.kernels.ahead import await_earlier_and_admit_next
 from ostinato.kernels.interpreter import loop_bound, store_rounded
-from ostinato.kernels.portable.product import TF32_LIFT, add_product, load_factor
+from ostinato.kernels.portable.product import add_product, lift_for_tf32, load_factor
 from ostinato.kernels.sweeps.places import of_direction, row_among
 from ostinato.kernels.values import Fields, Value, Values, aligned
 
@@ -63,7 +63,7 @@ def _load_piece(
         row, column, mask = stored_line, depth, (line < line_count) & (depth < aligned(depth_count, ALIGNMENT))
     values = load_factor(matrix + row.to(tl.int64) * aligned(pitch, ALIGNMENT) + column, mask, True, LAUNCH)
     # One instruction where exact rounding takes four, which saved up to 8% on an H200.
-    return values * TF32_LIFT if LAUNCH.dot_precision == "tf32" else values
+    return lift_for_tf32(values) if LAUNCH.dot_precision == "tf32" else values
 
 
 @triton.jit

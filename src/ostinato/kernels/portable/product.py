@@ -35,9 +35,26 @@ class Arithmetic(Constants):
 
 @triton.jit
 def round_to_tf32(values: Value) -> Value:
-    """Tensor cores would drop the low 13 bits, which biases every product. A NaN would wrap around."""
+    """Tensor cores would drop the low 13 bits, which biases every product. NaN and the largest would overflow."""
     rounded = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return tl.where(values == values, rounded, values)
+    return tl.where(tl.abs(values) < 3.4e38, rounded, values)
+
+
+@triton.jit
+def lift_for_tf32(values: Value) -> Value:
+    """Rounded towards zero, the product cannot overflow."""
+    return tl.inline_asm_elementwise("mul.rz.f32 $0, $1, $2;", "=f,f,f", [values, TF32_LIFT], tl.float32, True, 1)
+
+
+@triton.jit
+def short_of_overflow(values: Value, PART: tl.constexpr) -> Value:
+    """Triton splits a factor by rounding it to TF32, which would make the very largest infinite."""
+    if PART.dot_precision == "tf32x3":
+        bits = values.to(tl.int32, bitcast=True)
+        values = tl.where(
+            bits & 0x7FFFF000 == 0x7F7FF000, (bits & -0x2000 | 0xFFF).to(tl.float32, bitcast=True), values
+        )
+    return values
 
 
 @triton.jit
@@ -52,7 +69,7 @@ def load_factor(address: Value, mask: Value, IS_ROUNDED: tl.constexpr, PART: tl.
         values = values.to(tl.float32)
     if PART.dot_precision == "tf32" and not IS_ROUNDED:
         values = round_to_tf32(values)
-    return values
+    return short_of_overflow(values, PART)
 
 
 @triton.jit
@@ -154,7 +171,9 @@ def _interleave(tensors: Values) -> Value:
 @triton.jit
 def own_operand(gates: Values, units: Value, PART: tl.constexpr) -> Value:
     """[units * gates, sequences], from a tensor [sequences, units] for each gate."""
-    gates = [tl.where(units < PART.stage.width, to_published(values, PART), 0.0) for values in gates]
+    gates = [
+        tl.where(units < PART.stage.width, short_of_overflow(to_published(values, PART), PART), 0.0) for values in gates
+    ]
     if not PART.widens_operands:
         gates = [values.to(PART.stage.dtype) for values in gates]
     gates += (tl.zeros_like(gates[0]),) * (PART.padded_operand_gates - len(gates))

@@ -28,6 +28,7 @@ from ostinato.kernels.portable.product import (
     no_sums,
     operand_depths,
     own_operand,
+    short_of_overflow,
     to_published,
 )
 from ostinato.kernels.sweeps.places import of_direction, own_span, rows_in_steps, zeros_over
@@ -49,7 +50,7 @@ def _gather(rows: Value, has_row: Value, weights: Values, number: Value, PART: t
             masks += (tl.trans(has_row) & (depth < PART.stage.shape.depth + PART.readable_padding),)
         pieces = read_words(addresses, masks, number, PART)
         for index in tl.static_range(len(pieces)):
-            sums = add_product(sums, weights[first + index], pieces[index], PART)
+            sums = add_product(sums, weights[first + index], short_of_overflow(pieces[index], PART), PART)
     return by_gate(sums, PART)
 
 

@@ -1,13 +1,9 @@
-"""One step of one stage in plain Triton.
-
-Even and odd steps pass their operands through two buffers. A halved backward step may pass only their scales there.
-"""
+"""One step of one stage in plain Triton. Even and odd steps pass their operands through two buffers."""
 
 import triton
 import triton.language as tl
 
 from ostinato.kernels.ahead import await_earlier_and_admit_next
-from ostinato.kernels.halved_rows import store_halved
 from ostinato.kernels.interpreter import store_rounded
 from ostinato.kernels.portable.block import (
     Turn,
@@ -31,12 +27,12 @@ from ostinato.sequences import Span
 def _multiply(args: Fields, link: Fields, where: Where, step: Value, PART: tl.constexpr) -> Values:
     """Operand number 0 of a step's first stage is the initial output."""
     STAGE: tl.constexpr = PART.stage
-    rows = buffer_rows(link.operands.buffers, step % 2, args, where, PART.operand.row_stride)
+    rows = buffer_rows(link.operands, step % 2, args, where, PART.operand.row_stride)
     if link.first_operand is not None:
         first_row = (args.first_slot + where.direction).to(tl.int64) * args.batch + where.sequence
         rows = tl.where(step == 0, link.first_operand + first_row * STAGE.shape.depth, rows)
     STARTS_AT_ZERO: tl.constexpr = PART.method == "direct" and STAGE.opens and link.first_operand is None
-    sums, matrix = no_sums(PART), of_direction(link.matrices.each, where.direction)
+    sums, matrix = no_sums(PART), of_direction(link.matrices, where.direction)
     if not STARTS_AT_ZERO or step > 0:
         sums = add_streamed(
             sums, matrix, where.block, rows, where.sequence < args.batch, PART.weights, PART.operand, PART
@@ -53,23 +49,13 @@ def _multiply_inputs(args: Fields, link: Fields, where: Where, place: Place, PAR
 
 
 @triton.jit
-def _load_products(args: Fields, link: Fields, where: Where, step: Value, PART: tl.constexpr) -> Values:
+def _load_products(args: Fields, link: Fields, where: Where, PART: tl.constexpr) -> Values:
     STAGE: tl.constexpr = PART.stage
     rows = buffer_rows(link.products, 0, args, where, PART.products_pitch) + where.units
     mask = (where.sequence < args.batch) & (where.units < STAGE.width)
     products = ()
     for gate in tl.static_range(STAGE.shape.product_gates):
-        product = tl.load(rows + gate * STAGE.width, mask, 0).to(tl.float32)
-        if PART.method == "halved":
-            of_weights = of_direction(link.matrices.scales, where.direction) + gate * STAGE.width + where.units
-            of_row = tl.load(
-                buffer_rows(link.operands.scales, step % 2, args, where, 1), where.sequence < args.batch, 0
-            )
-            product = product * tl.load(of_weights, where.units < STAGE.width, 0) * of_row
-            if STAGE.backward and (args.resets is not None or args.offsets is not None):
-                # Only the scale says that a row of the gate factors was reset, or is absent.
-                product = tl.where(of_row == 0, 0.0, product)
-        products += (product,)
+        products += (tl.load(rows + gate * STAGE.width, mask, 0).to(tl.float32),)
     return products
 
 
@@ -78,14 +64,9 @@ def _publish(args: Fields, link: Fields, where: Where, operand: Values, number: 
     STAGE: tl.constexpr = PART.stage
     rows = buffer_rows(link.published, number % 2, args, where, PART.published_pitch)
     is_read = where.sequence < tl.where(number < link.publications, args.batch, 0)
-    if PART.method == "halved":
-        is_copied = is_read & (where.sequence * 0 + number >= link.operands.first_copied)
-        scales = store_halved(rows, is_copied, where.units, operand, STAGE.width)
-        tl.store(buffer_rows(link.operands.scales, number % 2, args, where, 1), scales, is_read)
-    else:
-        for gate in tl.static_range(STAGE.published_gates):
-            values = to_published(operand[gate], PART)
-            store_rounded(rows + gate * STAGE.width + where.units, values, is_read & (where.units < STAGE.width))
+    for gate in tl.static_range(STAGE.published_gates):
+        values = to_published(operand[gate], PART)
+        store_rounded(rows + gate * STAGE.width + where.units, values, is_read & (where.units < STAGE.width))
 
 
 @triton.jit
@@ -94,8 +75,7 @@ def stepwise_scan(args: Fields, link: Fields, turn: Turn, span: Span, PART: tl.c
     await_earlier_and_admit_next(PART.starts_early)
     where = locate(tl.program_id(0) % PART.tile.blocks, tl.program_id(0) // PART.tile.blocks, PART)
     place = place_of(args, where, own_span(args, where.direction, span, STAGE), turn.first, STAGE)
-    if PART.method != "halved":  # that one has no product during which they could arrive
-        prefetch_sources(args, where, place.row, PART)
+    prefetch_sources(args, where, place.row, PART)
     unit_values = STAGE.sweep.unit_values(args, where.direction, where.sequence, where.units, STAGE)
     states = resume(args, link.parked, turn, where, STAGE)
     if STAGE.input_size:
@@ -103,7 +83,7 @@ def stepwise_scan(args: Fields, link: Fields, turn: Turn, span: Span, PART: tl.c
     if link.products is None:
         products = _multiply(args, link, where, turn.first, PART)
     else:
-        products = _load_products(args, link, where, turn.first, PART)
+        products = _load_products(args, link, where, PART)
     if not STAGE.input_size:  # before a long product these would only hold registers
         loaded = load_sources(args, where, place, STAGE)
     across = (real_units(where.sequence, where.units, STAGE),)

@@ -1,6 +1,5 @@
 """Launching the plain-Triton scan a step at a time."""
 
-from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -9,30 +8,22 @@ from torch import Tensor
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.block import Turn
 from ostinato.kernels.portable.buffers import new_parked_states
-from ostinato.kernels.portable.halving_host import Matrices
 from ostinato.kernels.portable.parts import Part, parts_of
-from ostinato.kernels.portable.step_factors import (
-    Operands,
-    add_last_product,
-    library_multiplier,
-    matrices_for,
-    new_operands,
-)
+from ostinato.kernels.portable.step_factors import add_last_product, library_multiplier, matrices_for, new_operands
 from ostinato.kernels.portable.stepwise import stepwise_scan
 from ostinato.kernels.sweeps.stage import arguments_of, input_matrices_of, new_bias_sums, stages_of
 from ostinato.layer import Layer, Scan, Sweep
 from ostinato.plan import Device, PortablePlan, Problem
-from ostinato.plan.portable import LIBRARY_METHODS
 
 
 class Link(NamedTuple):
     """A stage's weights, and the buffers that join it to the stage before and after."""
 
-    matrices: Matrices
+    matrices: tuple[Tensor, ...]
     input_matrices: tuple[Tensor, ...] | None
     first_operand: Tensor | None  # the initial output, if step 0 reads it in place
     products: Tensor | None  # [directions, batch, pitch], if a library makes them
-    operands: Operands
+    operands: Tensor  # [2, directions, batch, pitch]
     published: Tensor
     publications: int  # later ones have no reader
     parked: Tensor
@@ -49,11 +40,7 @@ class StepwiseScan(Scan):
         self.teams = plan.teams
         self.fuses_input = plan.fuses_input
         self.device = device
-        stages = stages_of(layer, problem, device, plan.fuses_input)
-        self.halves_gradients = plan.method == "halved" and problem.backward and layer.input_size > 0
-        if plan.method == "halved":
-            stages = (replace(stages[0], halved_gradients=layer.gate_factors, streams=True),)
-        self.parts = parts_of(stages, plan, device)
+        self.parts = parts_of(stages_of(layer, problem, device, plan.fuses_input), plan, device)
         self.kernels = [_scan_kernel(part, plan.warps, plan.pipelining, device) for part in self.parts]
 
     def __call__(self, sweep: Sweep) -> Tensor | None:
@@ -70,7 +57,7 @@ class StepwiseScan(Scan):
                 )
                 multiply = None
                 if link.products is not None:
-                    multiply = library_multiplier(part, sweep, link.products, link.operands, link.matrices)
+                    multiply = library_multiplier(part, link.products, link.operands, link.matrices)
                 stages.append((multiply, launch))
             for step in range(span.steps):
                 turn = Turn(step, step + 1, span.steps)
@@ -79,19 +66,18 @@ class StepwiseScan(Scan):
                         multiply(step)
                     launch(turn, span)
             if initial_gradient is not None:
-                factors = links[0].operands, matrices[0]
-                add_last_product(self.parts[0], sweep, *factors, span.steps % 2, initial_gradient, self.device)
+                add_last_product(self.parts[0], sweep, links[0].operands[span.steps % 2], initial_gradient)
         return bias_sums
 
-    def _links(self, sweep: Sweep, matrices: list[Matrices], publications: int) -> tuple[Link, ...]:
-        operands, links = [new_operands(part, sweep, publications, self.device) for part in self.parts], []
+    def _links(self, sweep: Sweep, matrices: list[tuple[Tensor, ...]], publications: int) -> tuple[Link, ...]:
+        operands, links = [new_operands(part, sweep, publications) for part in self.parts], []
         for index, part in enumerate(self.parts):
             stage, parked = part.stage, new_parked_states(part.stage, sweep, sweep.sequences.steps > 1)
             reads_in_place = part.method == "direct" and stage.opens and not stage.backward
             first_operand, products = sweep.entering[0] if reads_in_place else None, None
-            if part.method in LIBRARY_METHODS:
+            if part.method == "library":
                 shape = stage.directions, sweep.sequences.batch, part.products_pitch
                 products = sweep.weights[0].weight_hh.new_empty(shape)
-            buffers = (products, operands[index], operands[index - 1].buffers, publications, parked)
+            buffers = (products, operands[index], operands[index - 1], publications, parked)
             links.append(Link(matrices[index], input_matrices_of(stage, sweep), first_operand, *buffers))
         return tuple(links)

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from ostinato.kernels.halved_rows import store_halved_factors
 from ostinato.kernels.interpreter import store_rounded
 from ostinato.kernels.sweeps.places import Place, load_vectors, row_start, statistics_of, zeros_over
 from ostinato.kernels.values import SECTION, Fields, Value, Values
@@ -89,14 +88,9 @@ def write(
 ) -> Values:
     mask = place.exists & (units < STAGE.width)
     gradients = row_start(args.gradients, place.row, direction, args.gradient_sections * SECTION, STAGE)
-    if args.gradient_scales is not None:
-        scales = args.gradient_scales + place.row
-        store_halved_factors(
-            gradients, scales, direction, args.rows, place.exists, units, slots, STAGE.halved_gradients
-        )
     new_sums = ()
     for slot in tl.static_range(len(slots)):
-        if slot < STAGE.cell.slots and args.gradient_scales is None:
+        if slot < STAGE.cell.slots:
             store_rounded(gradients + units + (STAGE.slots_column + slot * STAGE.width), slots[slot], mask)
         new_sums += (sums[slot] + slots[slot],)
     return new_sums + sums[len(slots) :]

@@ -13,7 +13,7 @@ from ostinato.cells.lowering import LoweredCell, lower
 from ostinato.kernels.constants import Constants
 from ostinato.kernels.sweeps import backward, forward
 from ostinato.kernels.sweeps.reduction import reduce_in_block
-from ostinato.layer import SECTION_ALIGNMENT, GateFactors, Layer, Precision, Sweep
+from ostinato.layer import SECTION_ALIGNMENT, Layer, Precision, Sweep
 from ostinato.plan import Device, Problem
 from ostinato.plan.problem import StageShape
 
@@ -45,7 +45,6 @@ class Stage(Constants):
     reverse: bool  # the only direction runs from the last step to the first
     stacked: bool
     ends_early: bool  # whether sequences that run together stop at their longest, where the scan can
-    halved_gradients: GateFactors | None = None
     reduce: Any = reduce_in_block
     streams: bool = False  # whether L2 should give up first whatever the next step does not read
     block_units: int = 0  # where blocks reduce together
@@ -146,7 +145,6 @@ class Arguments(NamedTuple):
     vectors: tuple[tuple[Tensor, ...], ...] | None
     gradients: Any
     gradient_sections: int  # the gradients' pitch over SECTION_ALIGNMENT, so that the compiler sees the alignment
-    gradient_scales: Tensor | None
     bias_sums: Tensor | None
 
 
@@ -176,7 +174,6 @@ def arguments_of(stage: Stage, sweep: Sweep, bias_sums: Tensor | None) -> Argume
         tuple(zip(*(own.vectors for own in sweep.weights), strict=True)) if first.vectors else None,
         sweep.gradients,
         0 if gradients is None else gradients.shape[-1] // SECTION_ALIGNMENT,
-        sweep.gradient_scales,
         bias_sums,
     )
 
@@ -193,8 +190,7 @@ def input_matrices_of(stage: Stage, sweep: Sweep) -> tuple[Any, ...] | None:
 def new_bias_sums(layer: Layer, sweep: Sweep, parts: int) -> Tensor | None:
     """Room for the partial gradients of the biases and vectors in a backward sweep, if it has any."""
     weights = sweep.weights[0]
-    # Halved gradients give the biases' in their products with the operands.
-    sums_biases = sweep.gradient_scales is None and not (weights.bias_ih is None and weights.bias_hh is None)
+    sums_biases = not (weights.bias_ih is None and weights.bias_hh is None)
     if sweep.gradients is None or not (sums_biases or weights.vectors):
         return None
     return weights.weight_hh.new_empty((parts, layer.directions, sum(layer.summed_sizes)), dtype=torch.float32)

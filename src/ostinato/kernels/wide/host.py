@@ -13,8 +13,8 @@ from ostinato.errors import DoesNotFitError
 from ostinato.kernels.constants import Constants
 from ostinato.kernels.launch import Kernel
 from ostinato.kernels.portable.buffers import new_parked_states
-from ostinato.kernels.portable.halving_host import Matrices, halve_rows
 from ostinato.kernels.sweeps.stage import Stage, arguments_of, input_matrices_of, matrices_of, stages_of
+from ostinato.kernels.wide.factors import Factor, scaled_rows
 from ostinato.kernels.wide.scan import COUNTER_STRIDE, WARPS, wide_scan
 from ostinato.layer import Layer, Scan, Sweep, rounded_up
 from ostinato.plan import Device, Problem, WidePlan
@@ -48,12 +48,13 @@ class Wide(Constants):
 class Link(NamedTuple):
     """The factors in 16 bits, with scales if they were float32, and the buffers between steps."""
 
-    matrices: Matrices
-    input_matrices: Matrices | None
-    inputs: Tensor | None
-    input_scales: Tensor | None
+    matrices: Factor  # each field by direction
+    input_matrices: Factor | None
+    inputs: Factor | None
     operands: Tensor  # [tiles, directions, 2, blocks, TILE_ROWS, CHUNK]
     scales: Tensor | None
+    copies: Tensor | None  # of the operands in float32, and each line's least magnitude
+    least: Tensor | None
     counters: Tensor
     parked: Tensor
 
@@ -98,15 +99,15 @@ class WideScan(Scan):
         plan, stage, directions, like = self.plan, self.wide.stage, self.layer.directions, sweep.weights[0].weight_hh
         x = sweep.x.view(-1, stage.input_size) if sweep.x is not None and self.fuses_input else None
         shape, is_scaled = (plan.teams * plan.tiles, directions, 2, plan.blocks, TILE_ROWS), self.wide.is_scaled
-        inputs, input_scales = halve_rows(x, self.device) if x is not None and is_scaled else (x, None)
         input_matrices = input_matrices_of(stage, sweep)
         link = Link(
-            self._in_16_bits(matrices_of(stage, sweep)),
-            self._in_16_bits(input_matrices) if input_matrices else None,
-            inputs,
-            input_scales,
+            self._by_direction(matrices_of(stage, sweep)),
+            self._by_direction(input_matrices) if input_matrices else None,
+            None if x is None else self._in_16_bits(x),
             like.new_empty(*shape, CHUNK, dtype=torch.float16 if is_scaled else like.dtype),
             like.new_empty(shape) if is_scaled else None,
+            like.new_empty(*shape, CHUNK) if is_scaled else None,
+            like.new_empty(shape, dtype=torch.int32) if is_scaled else None,
             like.new_empty(*shape[:2], WARPS.value, COUNTER_STRIDE.value, dtype=torch.int32),
             new_parked_states(stage, sweep, True),
         )
@@ -116,5 +117,9 @@ class WideScan(Scan):
             link.counters.zero_()
             launch(span)
 
-    def _in_16_bits(self, matrices: tuple[Tensor, ...]) -> Matrices:
-        return Matrices.halved(matrices, halve_rows, self.device) if self.wide.is_scaled else Matrices(matrices)
+    def _in_16_bits(self, matrix: Tensor) -> Factor:
+        return scaled_rows(matrix, self.device) if self.wide.is_scaled else Factor(matrix)
+
+    def _by_direction(self, matrices: tuple[Tensor, ...]) -> Factor:
+        fields = zip(*map(self._in_16_bits, matrices), strict=True)
+        return Factor(*(None if own[0] is None else own for own in fields))

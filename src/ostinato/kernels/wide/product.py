@@ -112,7 +112,7 @@ def multiply_rows(
 ) -> Value:
     """`pairs` has the first chunks."""
     CHUNKS: gl.constexpr = weights.shape[0]
-    hidden_zero, sums = ptx.unforeseen_zero(), _no_sums(WIDE)
+    hidden_zero, sums = ptx.pinned(0), _no_sums(WIDE)
     for index in gl.static_range(CHUNKS):
         if index % 2 == 0:
             pair = split_columns(gl.convert_layout(pairs[index // 2], TWO_OPERANDS), 2)
@@ -153,7 +153,7 @@ def _shares_of_largest(scales: Values) -> Values:
 @gluon.jit
 def multiply_chunks(weights: Value, operand: Value, scales: Value, WIDE: gl.constexpr) -> Values:
     """The sums, and the scale of each row's. Given `scales`, each chunk is brought to that of its row's largest."""
-    hidden_zero, sums, largest = ptx.unforeseen_zero(), _no_sums(WIDE), 1.0
+    hidden_zero, sums, largest = ptx.pinned(0), _no_sums(WIDE), 1.0
     if WIDE.is_scaled:
         fours = _load_scales(scales, WIDE.blocks)
     chunks = _load_chunks(operand, 0, OUTPUTS_AHEAD, WIDE)

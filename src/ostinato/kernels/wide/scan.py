@@ -18,9 +18,10 @@ from ostinato.kernels import ptx
 from ostinato.kernels.ahead import prefetch
 from ostinato.kernels.launch import block_barrier
 from ostinato.kernels.portable.block import Turn, Where, load_sources, place_of, resume, suspend
-from ostinato.kernels.scaling import FULL_TOP, row_peaks, scales_for
+from ostinato.kernels.scaling import DENSE, magnitude, scales_for
 from ostinato.kernels.sweeps.places import Place, enter, nearest_row, of_direction, own_span, rows_in_steps
 from ostinato.kernels.values import Fields, Value, Values
+from ostinato.kernels.wide.fallback import copy_output, mended_input_products, mended_products, worst_class
 from ostinato.kernels.wide.layouts import CELL, CHUNK, ROWS, column_numbers, row_numbers
 from ostinato.kernels.wide.product import by_gate, load_pairs, multiply_chunks, multiply_rows, stage_weights
 from ostinato.sequences import Span
@@ -36,6 +37,8 @@ class Held(NamedTuple):
     input_weights: Value
     input_scales: Value
     biases: Value
+    checks_input: Value  # whether any row of that matrix is not dense
+    checks_output: Value
 
 
 @gluon.jit
@@ -60,14 +63,16 @@ def _first_line(where: Where, number: Value, WIDE: gl.constexpr) -> Value:
 
 
 @gluon.jit
-def _publish(link: Fields, where: Where, output: Value, number: Value, WIDE: gl.constexpr) -> None:
+def _publish(link: Fields, held: Held, where: Where, output: Value, number: Value, WIDE: gl.constexpr) -> None:
     line = _first_line(where, number, WIDE) + where.block * ROWS + row_numbers(CELL)
-    is_real = where.units < WIDE.stage.width
+    output = gl.where(where.units < WIDE.stage.width, output, 0.0)
     if WIDE.is_scaled:
-        factor, inverse = scales_for(row_peaks((output,), is_real), FULL_TOP)
+        if held.checks_output:
+            copy_output(link, line, output)
+        factor, inverse = scales_for(gl.max(magnitude(output), 1, keep_dims=True))
         gl.store(link.scales + line, inverse)
         output *= factor
-    gl.store(link.operands + line * CHUNK + column_numbers(CELL), gl.where(is_real, output, 0.0))
+    gl.store(link.operands + line * CHUNK + column_numbers(CELL), output)
     ptx.count_as_warp(_counter(link, where))
 
 
@@ -114,7 +119,9 @@ def _products(sums: Value, table: Value, of_rows: Value, WIDE: gl.constexpr) -> 
 def _prefetch_inputs(args: Fields, link: Fields, where: Where, place: Place, WIDE: gl.constexpr) -> None:
     """Bring the next step's into L2. The team's blocks share the columns."""
     row = nearest_row(args, place.row + rows_in_steps(args, where.direction, 1, WIDE.stage))
-    prefetch(link.inputs + row.to(gl.int64) * WIDE.input_pitch + where.block * WIDE.input_pitch // WIDE.blocks, 1)
+    prefetch(
+        link.inputs.rounded + row.to(gl.int64) * WIDE.input_pitch + where.block * WIDE.input_pitch // WIDE.blocks, 1
+    )
 
 
 @gluon.jit
@@ -125,9 +132,9 @@ def _step_tile(
     place, turn, input_scale = place_of(args, where, span, step, STAGE), Turn(step, step + 1, span.steps), None
     if STAGE.input_size:
         _prefetch_inputs(args, link, where, place, WIDE)
-        rows = link.inputs + place.row.to(gl.int64) * WIDE.input_pitch
+        rows = link.inputs.rounded + place.row.to(gl.int64) * WIDE.input_pitch
         if WIDE.is_scaled:
-            input_scale = gl.load(link.input_scales + place.row, place.active, 0)
+            input_scale = gl.load(link.inputs.scales + place.row, place.active, 0)
         pairs = load_pairs(rows, place.active, WIDE.input_pitch)
     else:
         loaded = load_sources(args, where, place, STAGE)
@@ -145,9 +152,15 @@ def _step_tile(
     products = _products(sums, held.scales, scale, WIDE)
     if STAGE.input_size:
         loaded = _products(input_sums, held.input_scales, input_scale, WIDE)
+    if WIDE.is_scaled and held.checks_output | held.checks_input:
+        if held.checks_output:
+            products = mended_products(link, where, line, products, scale, WIDE)
+        if STAGE.input_size and held.checks_input:
+            loaded = mended_input_products(args, link, where, place, loaded, input_scale, WIDE)
+        states = resume(args, link.parked, turn, where, STAGE)  # which leaves their registers to the fallback
     prepared = STAGE.sweep.prepare(loaded, _recall(held.biases), (), STAGE)
     states, operand, results = STAGE.sweep.advance(args, prepared, products, states, place, (), STAGE)
-    _publish(link, where, operand[0], step + 1, WIDE)
+    _publish(link, held, where, operand[0], step + 1, WIDE)
     STAGE.sweep.write(args, where.direction, place, where.units, results, (), STAGE)
     suspend(args, link.parked, turn, span, where, states, (), STAGE)
 
@@ -155,19 +168,22 @@ def _step_tile(
 @gluon.jit
 def _hold(args: Fields, link: Fields, where: Where, WIDE: gl.constexpr) -> Held:
     STAGE: gl.constexpr = WIDE.stage
-    weights = stage_weights(of_direction(link.matrices.each, where.direction), STAGE.width, WIDE.matrix_pitch, WIDE)
+    weights = stage_weights(of_direction(link.matrices.rounded, where.direction), STAGE.width, WIDE.matrix_pitch, WIDE)
     biases = _tabulate(STAGE.sweep.unit_values(args, where.direction, where.sequence, where.units, STAGE))
     scales, input_weights, input_scales = biases, weights, biases  # a tuple cannot return None
+    checks_input, checks_output = gl.to_tensor(False), gl.to_tensor(False)
     if WIDE.is_scaled:
+        checks_output = worst_class(link.matrices, where, STAGE) != DENSE
         scales = _tabulate_scales(link.matrices.scales, where, STAGE)
     if STAGE.input_size:
-        matrix = of_direction(link.input_matrices.each, where.direction)
+        matrix = of_direction(link.input_matrices.rounded, where.direction)
         input_weights = stage_weights(matrix, STAGE.input_size, WIDE.input_pitch, WIDE)
         if WIDE.is_scaled:
+            checks_input = worst_class(link.input_matrices, where, STAGE) != DENSE
             input_scales = _tabulate_scales(link.input_matrices.scales, where, STAGE)
     fence_async_shared()
     block_barrier()
-    return Held(weights, scales, input_weights, input_scales, biases)
+    return Held(weights, scales, input_weights, input_scales, biases, checks_input, checks_output)
 
 
 @gluon.jit
@@ -177,7 +193,7 @@ def wide_scan(args: Fields, link: Fields, spread: Fields, launched: Span, WIDE: 
     held = _hold(args, link, _locate(args, spread, 0), WIDE)
     for index in range(spread.tiles):
         where = _locate(args, spread, index)
-        _publish(link, where, enter(args, where.direction, where.sequence, where.units, STAGE)[0], 0, WIDE)
+        _publish(link, held, where, enter(args, where.direction, where.sequence, where.units, STAGE)[0], 0, WIDE)
     span, is_second = own_span(args, gl.program_id(1), launched, STAGE), ptx.warp_index() >= WARPS // 2
     if is_second:
         ptx.pass_turn()
