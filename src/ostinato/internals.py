@@ -47,7 +47,6 @@ autocast_off = _find("torch._C:_DisableAutocast", _public_autocast_off)
 is_jit_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
 current_gpu = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)
 current_stream = _find("torch._C:_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
-current_blas_handle = _find("torch._C:_cuda_getCurrentBlasHandle", torch.cuda.current_blas_handle)
 _precision = _find("torch._C:_get_fp32_precision_getter", _public_precision)
 
 # Without these, the answer that is always safe.

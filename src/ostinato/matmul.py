@@ -7,6 +7,7 @@ call would change other threads' results. So on NVIDIA GPUs this calls the cuBLA
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -39,6 +40,14 @@ COST_PER_TILED_MULTIPLY = 1e-8  # 200 TFLOP/s
 @cache
 def _cublas() -> ctypes.CDLL:
     return ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}")
+
+
+@cache
+def _has_cublas() -> bool:
+    """AMD and Windows have none of that name, and the loop must run there too."""
+    with suppress(OSError):
+        return bool(_cublas())
+    return False
 
 
 def _call(name: str, *arguments: Any) -> None:
@@ -185,7 +194,7 @@ def _multiply_in_pytorch(
 def _bind(
     out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
 ) -> Callable[[], None]:
-    if not (out.is_cuda and out.dtype in DATA_TYPES and torch.version.cuda):
+    if not (out.is_cuda and out.dtype in DATA_TYPES and _has_cublas()):
         return partial(_multiply_in_pytorch, out, left, right, transposes, accumulate)
     transpose_left, transpose_right = transposes
     (*batch, rows, width), depth = out.shape, left.shape[-2 if transpose_left else -1]

@@ -39,9 +39,7 @@ PRIMITIVES = {
     "tanh": Primitive(torch.tanh, "device_math.tanh({0}, {math})"),
     "maximum": Primitive(torch.maximum, _MAXIMUM),
     "minimum": Primitive(torch.minimum, _MINIMUM),
-    # The next three differ from maximum and minimum only in how autograd treats a tie.
-    "clamp_min": Primitive(torch.clamp_min, _MAXIMUM),
-    "clamp_max": Primitive(torch.clamp_max, _MINIMUM),
+    # It differs from maximum only in how autograd treats a tie.
     "relu": Primitive(torch.relu, _MAXIMUM.format("{0}", 0.0)),
     "detach": Primitive(torch.detach, "{0}"),
     "lt": Primitive(operator.lt, "{0} < {1}", returns_mask=True, takes_scalars=True),
