@@ -5,19 +5,15 @@ The calls run on the meta device, where the engine plans as usual and asks for e
 
 import random
 from collections.abc import Callable
-from unittest import mock
 
 import torch
 
 import ostinato
-from facts import H200
+from facts import pretended
 from measuring import print_table
 from ostinato.cli.bench.contenders import build_module
 from ostinato.cli.bench.workloads import Workload
-from ostinato.engine import run
-from ostinato.engine.routing import Route
-from ostinato.kernels import launch
-from ostinato.nn import serving
+from ostinato.engine.choice import Choice, chosen
 
 CALLS, MAX_STEPS, MAX_BATCH = 200, 510, 1300
 WORKLOADS = [
@@ -38,18 +34,8 @@ DRAWS: dict[str, Draw] = {
 
 
 def count(workload: Workload, draw: Draw, seed: int) -> int:
-    generator, asked = random.Random(seed), set()
-
-    def note(kernel: launch.Kernel, grid: launch.Grid, where: torch.device, arguments: tuple, *_: tuple) -> Callable:
-        launch._to_addresses(arguments, pattern := [])
-        asked.add((kernel, *pattern))
-        return lambda *last: None
-
-    with (
-        mock.patch.object(launch.Kernel, "bind", note),
-        mock.patch.object(serving, "route", return_value=Route("kernels", "pretended", H200)),
-        mock.patch.object(run, "precision_of", return_value="tf32"),
-    ):
+    generator, asked = random.Random(seed), []
+    with chosen(Choice(backend=pretended(lambda kernel, arguments: asked.append(kernel)))):
         module = build_module(ostinato, workload, torch.empty(0, device="meta"))
         for _ in range(CALLS):
             x = torch.empty(draw(generator, MAX_STEPS), draw(generator, MAX_BATCH), workload.input, device="meta")

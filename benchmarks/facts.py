@@ -1,5 +1,31 @@
-"""What the driver reports of an H200, for planning without one."""
+"""An H200 for planning without one: what the driver reports of it, and a driver that launches nothing."""
 
-from ostinato.plan import Device
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-H200 = Device("cuda", 90, 132, 232448, (132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
+from ostinato.backends.triton.backend import TritonBackend
+from ostinato.backends.triton.device import Device
+from ostinato.backends.triton.runtime.driver import Driver, Loaded
+
+H200 = Device.of("cuda", 90, 132, 232448, (132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
+
+
+class PretendedDriver(Driver):
+    """`on_load(kernel, arguments)` may return a function, which then gets each launch's arguments."""
+
+    def __init__(self, on_load: Callable[..., Any]) -> None:
+        self.on_load, self.current_stream = on_load, 0
+
+    def stream(self, gpu: int) -> int:
+        return self.current_stream
+
+    stream_identity = stream
+
+    def load(self, kernel: Any, arguments: tuple[Any, ...]) -> Loaded:
+        return Loaded(self.on_load(kernel, arguments) or (lambda *given: None), (), kernel.device.processors, None)
+
+
+def pretended(on_load: Callable[..., Any], device: Device = H200) -> TritonBackend:
+    """For `Choice.backend`. It is new, so no plan or kernel is cached for it."""
+    return TritonBackend(replace(device, driver=PretendedDriver(on_load)))

@@ -17,9 +17,9 @@ from rich.table import Table
 from torch import Tensor, nn
 
 import ostinato
-from ostinato import reference
-from ostinato.accuracy import is_accurate, relative_error
 from ostinato.cli.bench import time_eager
+from ostinato.testing import reference
+from ostinato.testing.accuracy import is_accurate, relative_error
 
 SAMPLE_RATE = 16000
 FRAME, CONTEXT = 512, 64  # samples a step, and those of the step before that the encoder also sees

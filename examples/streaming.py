@@ -10,7 +10,7 @@ import time
 import torch
 
 import ostinato
-from ostinato.accuracy import relative_error
+from ostinato.testing.accuracy import relative_error
 
 FEATURES, LAYERS = 80, 2
 LIMIT = 2e-3  # TF32's rounding, in each of the two runs

@@ -16,7 +16,7 @@ from rich.table import Table
 from torch import Tensor, nn
 
 import ostinato
-from ostinato.accuracy import relative_error
+from ostinato.testing.accuracy import relative_error
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")

@@ -22,7 +22,7 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_fills_its_table(name, capsys, monkeypatch):
-    monkeypatch.setattr("ostinato.nn.serving.run_native", lambda *arguments: pytest.fail("it timed PyTorch as ours"))
+    monkeypatch.setattr("ostinato.engine.run.run_native", lambda *arguments: pytest.fail("it timed PyTorch as ours"))
     main, count = SCRIPTS[name]
     main()
     rows = capsys.readouterr().out.splitlines()[2:]

@@ -2,15 +2,15 @@
 
 from ostinato import cells, phases
 from ostinato.cells import cell
-from ostinato.choice import algorithm
+from ostinato.engine.choice import algorithm
 from ostinato.engine.explanation import Explanation
 from ostinato.errors import UnsupportedError
-from ostinato.interop.flat import load_flat, to_flat
 from ostinato.nn.cell_modules import GRUCell, LSTMCell, RNNCell
 from ostinato.nn.conversion import SkippedModuleWarning, accelerate, restore
 from ostinato.nn.explain import explain
 from ostinato.nn.modules import GRU, LSTM, RNN
 from ostinato.nn.recurrent import Recurrent
+from ostinato.phases.flat import load_flat, to_flat
 
 __version__ = "0.2.0"
 

@@ -35,14 +35,19 @@ class Fault(NamedTuple):
         return (ROOT / PACKAGE / self.file).read_text(encoding="utf-8").count(self.old)
 
 
-PITFALLS = "tests/test_pitfalls.py::test_{}[persistent]"
-EXCHANGE = "tests/test_algorithms.py::test_each_exchange_between_persistent_blocks"
+PITFALLS = "tests/engine/test_pitfalls.py::test_{}[persistent]"
+EXCHANGE = "tests/backends/test_algorithms.py::test_each_exchange_between_persistent_blocks"
 FAMILY = "tests/gpu/test_gpu_behaviour.py::TestEveryFamily::test_results_repeat_bitwise[{}]"
 RANGES = "tests/evidence/test_ranges.py::test_every_scaling_on_every_path[tf32-{}]"
 PACKING = "tests/gpu/test_gpu_packing.py::test_{}[hopper_grid_no_clusters]"
-OVERLAP = "tests/test_wavefront.py"
-CLUSTER_WAIT = "await_mail(operand, block.tile_rows * (GEOMETRY.gathered_bytes // 8), ptx.thread_index() == 0)"
-PRODUCT = "multiply(weights, operand.address, inbox.address, inbox.barrier, block.tile_rows, PART.format, PRODUCT)"
+OVERLAP = "tests/engine/test_wavefront.py"
+CLUSTER_WAIT = "await_cluster_bytes(operand, block.tile_rows * (GEOMETRY.gathered_bytes // 8), ptx.thread_index() == 0)"
+AFTER_THE_WAIT = """
+        else:
+            await_full(operand)
+        if CONFIG.is_guarded and GEOMETRY.gather != "cluster":  # there the cell reads the scales itself
+            report_scales(operand.address, inbox.address, inbox.barrier, PRODUCT)
+        multiply(weights, operand.address, inbox.address, inbox.barrier, block.tile_rows, CONFIG.format, PRODUCT)"""
 
 FAULTS = [
     Fault(
@@ -54,21 +59,21 @@ FAULTS = [
     ),
     Fault(
         "a length mask off by one",
-        "kernels/sweeps/places.py",
+        "backends/triton/step/places.py",
         "active = exists & (time < end)",
         "active = exists & (time <= end)",
         PITFALLS.format("the_reverse_direction_starts_at_each_rows_end"),
     ),
     Fault(
         "a dropped bias gradient",
-        "kernels/sweeps/backward.py",
+        "backends/triton/step/backward.py",
         "mask & continues, 0) + sums[STAGE.summed_slots[index]]",
         "mask & continues, 0)",
         PITFALLS.format("padding_is_never_read_and_results_repeat"),
     ),
     Fault(
         "a reset in the wrong step in reverse",
-        "kernels/sweeps/places.py",
+        "backends/triton/step/places.py",
         "row + lag * args.step_stride + sequence",
         "row + sequence",
         PITFALLS.format("resets_first_last_back_to_back_and_past_the_end"),
@@ -76,9 +81,9 @@ FAULTS = [
     Fault(
         "backward drops with the wrong layer's mask",
         "engine/phases.py",
-        "call.dropout(dy, index - 1,",
-        "call.dropout(dy, index,",
-        "tests/test_pitfalls.py::test_backward_uses_the_masks_of_forward",
+        "call.dropped(dy, index - 1,",
+        "call.dropped(dy, index,",
+        "tests/engine/test_pitfalls.py::test_backward_uses_the_masks_of_forward",
     ),
     Fault(
         "padding reaches the weight gradients",
@@ -96,9 +101,9 @@ FAULTS = [
     ),
     Fault(
         "a chunk forgets the bias gradients of those before it",
-        "kernels/portable/block.py",
-        "span.first + turn.first > 0",
-        "turn.first > 0",
+        "backends/triton/tiles/block.py",
+        "span.first + run.first > 0",
+        "run.first > 0",
         OVERLAP,
     ),
     Fault(
@@ -109,30 +114,30 @@ FAULTS = [
         OVERLAP,
     ),
     Fault(
-        "a tape replays with stale numbers",
-        "tape.py",
+        "a replay replays with stale numbers",
+        "backends/replay.py",
         'f"{path} == {self._constant(value)}"',
         '"True"',
-        "tests/test_tape.py",
+        "tests/backends/test_replay.py",
     ),
     Fault(
-        "a tape keeps a stale tensor",
-        "tape.py",
+        "a replay keeps a stale tensor",
+        "backends/replay.py",
         "self.is_faithful &= not tensor.numel()",
         "pass",
-        "tests/test_tape.py",
+        "tests/backends/test_replay.py",
     ),
     Fault(
         "the parts of a split product overlap",
-        "kernels/portable/grouped.py",
+        "backends/triton/gemm/kernel.py",
         "tl.minimum(first + share, job.depth)",
         "job.depth",
-        "tests/test_grouped.py",
+        "tests/backends/triton_backend/test_gemm.py",
     ),
     Fault(
         "one block's partial sums are added for every block's",
-        "kernels/portable/resident.py",
-        "own_columns + sender * (BLOCKS * PART.tile.units)",
+        "backends/triton/persistent/kernel.py",
+        "own_columns + sender * (BLOCKS * CONFIG.tile.units)",
         "own_columns",
         EXCHANGE,
     ),
@@ -141,11 +146,11 @@ FAULTS = [
         "engine/products.py",
         'if kind.endswith("_ih") else trace',
         "if kind else trace",
-        "tests/test_modules.py",
+        "tests/nn/test_modules.py",
     ),
     Fault(
         "skipped padding is not cleared",
-        "kernels/sweeps/ragged.py",
+        "backends/triton/step/ragged.py",
         "range(span.steps, args.steps)",
         "range(args.steps, args.steps)",
         FAMILY.format("warp"),
@@ -154,16 +159,15 @@ FAULTS = [
     # The next two waits come too late. With none, barriers would skip phases, and the trap would take minutes.
     Fault(
         "a Hopper cluster multiplies before it has waited",
-        "kernels/hopper/scan.py",
-        f"{CLUSTER_WAIT}\n        else:\n            await_full(operand)\n        {PRODUCT}",
-        f"pass\n        else:\n            await_full(operand)\n        {PRODUCT}\n"
-        f'        if GEOMETRY.gather == "cluster":\n            {CLUSTER_WAIT}',
+        "backends/triton/mma/kernel.py",
+        CLUSTER_WAIT + AFTER_THE_WAIT,
+        f'pass{AFTER_THE_WAIT}\n        if GEOMETRY.gather == "cluster":\n            {CLUSTER_WAIT}',
         FAMILY.format("hopper_cluster_32_units"),
         "Hopper GPU",
     ),
     Fault(
         "a Hopper grid reads before it has polled",
-        "kernels/hopper/feeder.py",
+        "backends/triton/mma/feeder.py",
         "vectors = poll(",
         "vectors = [ptx.load_relaxed(posted + start) for start in starts]; poll(",
         FAMILY.format("hopper_grid_in_clusters"),
@@ -171,7 +175,7 @@ FAULTS = [
     ),
     Fault(
         "a tag stays in its value",
-        "kernels/hopper/exchange.py",
+        "backends/triton/mma/exchange.py",
         "[word & ~TAG for word in vectors[index]]",
         "vectors[index]",
         PACKING.format("a_tag_in_the_last_bit_spares_subnormal_gradients"),
@@ -179,7 +183,7 @@ FAULTS = [
     ),
     Fault(
         "the largest float16 is rounded up to make room for a tag",
-        "kernels/hopper/operand.py",
+        "backends/triton/mma/operand.py",
         "gl.abs(value) < (",
         "gl.abs(value) <= (",
         PACKING.format("the_largest_float16_stays_finite_beside_a_tag"),
@@ -187,7 +191,7 @@ FAULTS = [
     ),
     Fault(
         "an operand's underflow goes unreported",
-        "kernels/hopper/operand.py",
+        "backends/triton/mma/operand.py",
         "PRODUCT.parts)), SIGN, 0)",
         "PRODUCT.parts)), 0, 0)",
         RANGES.format("hopper_cluster_32_units"),
@@ -195,14 +199,14 @@ FAULTS = [
     ),
     Fault(
         "weights that underflow count as merely sparse",
-        "kernels/scaling.py",
+        "backends/triton/language/scaling.py",
         "PARTS), -size,",
         "PARTS), size,",
-        "tests/test_scaling.py",
+        "tests/backends/triton_backend/test_scaling.py",
     ),
     Fault(
         "a wide scan waits for the step before",
-        "kernels/wide/scan.py",
+        "backends/triton/wide/kernel.py",
         "(step + 1) * WIDE.blocks",
         "step * WIDE.blocks",
         FAMILY.format("hopper_wide"),
@@ -210,7 +214,7 @@ FAULTS = [
     ),
     Fault(
         "plain-Triton blocks do not poll",
-        "kernels/portable/exchange.py",
+        "backends/triton/persistent/exchange.py",
         "_any_stale(words, tag)) != 0:",
         "_any_stale(words, tag)) < 0:",
         EXCHANGE,
@@ -218,7 +222,7 @@ FAULTS = [
     ),
     Fault(
         "plain-Triton blocks do not wait for the counter",
-        "kernels/portable/exchange.py",
+        "backends/triton/persistent/exchange.py",
         'sem="acquire") - count < 0:',
         'sem="acquire") < 0:',
         EXCHANGE,

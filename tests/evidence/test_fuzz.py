@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 import torch
 
-from ostinato.plan import ranked_plans
+from ostinato.backends.triton.families import ranked_plans
 from support.cases import LOOP, Case
 from support.forcing import Pick, compiled_part
 from support.fuzz_trials import FuzzTrial, check_sample, check_with_first_that_fits, choices_for
@@ -22,7 +22,7 @@ SEED = os.environ.get("FUZZ_SEED", "0")
 
 @pytest.fixture
 def poisoned_buffers():
-    """The guards fill fresh memory with NaN themselves, and no tape records that."""
+    """The guards fill fresh memory with NaN themselves, and no replay records that."""
 
 
 def configurations(strata, *marks):

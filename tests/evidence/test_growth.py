@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import ostinato
-from ostinato.choice import Choice
-from ostinato.sequences import MAX_ROWS
+from ostinato.engine.choice import Choice
+from ostinato.spec.sequences import MAX_ROWS
 from support.cases import Trial
 from support.standard import BY_NAME, DEVICE, facts_of, on_cpu, standard_case
 from support.variants import FAMILIES
@@ -64,7 +64,7 @@ def test_too_many_rows_are_refused_before_any_is_touched(shape):
 
 @pytest.mark.gpu
 def test_weights_that_cannot_stay_on_the_chip_are_refused_without_compiling(monkeypatch):
-    from ostinato.kernels.launch import Kernel
+    from ostinato.backends.triton.runtime.launch import Kernel
 
     module, x = ostinato.LSTM(8, 4096, device=DEVICE), torch.zeros(2, 3, 8, device=DEVICE)
     facts_of(DEVICE)  # its probe is not part of the call

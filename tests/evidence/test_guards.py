@@ -5,8 +5,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from evidence.plant_faults import FAULTS
-from ostinato import tape
-from ostinato.choice import Choice
+from ostinato.backends import replay
+from ostinato.engine.choice import Choice
 from support.cases import Case
 from support.fuzz_trials import FuzzTrial
 from support.fuzzing import Sample
@@ -40,16 +40,16 @@ def test_a_write_to_an_input_is_caught(position):
         write_at(guards.place("x", torch.full((3,), 2.0, device=DEVICE), strides=(2,), offset=1), position)
 
 
-def test_a_replayed_tape_allocates_between_bands():
+def test_a_replayed_replay_allocates_between_bands():
     def doubled(x):
         return x.new_empty(x.shape).copy_(x).mul_(2)
 
-    tapes, x = tape.Tapes(), torch.ones(3, device=DEVICE)
+    replays, x = replay.Replays(), torch.ones(3, device=DEVICE)
     with guarded(DEVICE):
-        for _ in range(tape.RUNS_BEFORE_RECORDING + 1):
-            tapes.run(doubled, x)
+        for _ in range(replay.RUNS_BEFORE_RECORDING + 1):
+            replays.run(doubled, x)
     with guarded(DEVICE) as guards:
-        result = tapes.run(lambda x: pytest.fail("the call was not replayed"), 3 * x)
+        result = replays.run(lambda x: pytest.fail("the call was not replayed"), 3 * x)
         assert guards.covers(result)
     assert result.tolist() == [6, 6, 6]
 

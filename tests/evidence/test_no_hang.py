@@ -4,13 +4,13 @@ import itertools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
 
-from ostinato.choice import Choice
-from ostinato.engine import selection
-from ostinato.plan import ranked_plans
+from ostinato.backends.triton.families import ranked_plans
+from ostinato.engine.choice import Choice
 from support import crowding, faults
 from support.cases import Trial, assert_identical
 from support.children import run_python
@@ -46,11 +46,11 @@ def test_a_broken_launch_traps(variant):
 
 def with_more_processors(device):
     clusters = tuple(8 * count for count in device.resident_clusters)
-    return device._replace(processors=8 * device.processors, resident_clusters=clusters)
+    return replace(device, processors=8 * device.processors, resident_clusters=clusters)
 
 
 def with_more_shared_memory(device):
-    return device._replace(shared_bytes=2 * device.shared_bytes)
+    return replace(device, shared_bytes=2 * device.shared_bytes)
 
 
 def is_too_large(plan, problem, device):
@@ -84,7 +84,7 @@ def test_a_plan_that_wants_more_than_there_is_gives_way(variant, batch, enlarged
         """As in a context that owns only some of the processors, which only the launch finds out."""
         monkeypatch.setattr(kernel, "is_cooperative", False)
 
-    monkeypatch.setattr(selection, "ranked_plans", ranked_after_a_greedy_one)
+    monkeypatch.setattr("ostinato.backends.triton.backend.ranked_plans", ranked_after_a_greedy_one)
     trial = Trial(standard_case(variant, "tf32", batch=batch, steps=5))
     choice = Choice("persistent", False, lambda *candidate: variant.accepts(*candidate))  # new, so nothing is cached
     with watching_launches(skip_our_count) if refuser == "driver" else nullcontext():
@@ -109,7 +109,7 @@ def test_the_call_after_running_out_of_memory_works():
 @pytest.mark.parametrize("variant", FAMILIES, ids=str)
 def test_the_call_after_a_failure_of_any_one_allocation_works(variant, monkeypatch):
     """The calls between are recorded and replayed, so the failures meet those paths too."""
-    trial, countdown = Trial(standard_case(variant, "tf32", steps=8)), iter(())  # a length that has no tape yet
+    trial, countdown = Trial(standard_case(variant, "tf32", steps=8)), iter(())  # a length that has no replay yet
 
     def failing(allocate):
         def allocate_or_fail(*arguments, **options):

@@ -31,12 +31,7 @@ def as_signed(pattern, dtype):
 def spoilt(variant, style, site, pattern, columns):
     """A trial with a bit pattern in its middle row, which has every step."""
     trial = Trial(standard_case(variant, style))
-    sites = {
-        "input": [trial.x],
-        "states": trial.initial,
-        "dy": [trial.dy],
-        "final gradients": trial.final_gradients,
-    }
+    sites = {"input": [trial.x], "states": trial.initial, "dy": [trial.dy], "final gradients": trial.final_gradients}
     for tensor in sites[site]:
         bits_of(tensor)[len(tensor) // 2 :, trial.case.batch // 2, columns] = as_signed(pattern, tensor.dtype)
     trial.bind()

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from ostinato.choice import Choice
-from ostinato.engine.loop import LoopScan
+from ostinato.backends.loop.scan import LoopScan
+from ostinato.engine.choice import Choice
 from support.cases import LOOP, NATIVE, Case, Trial
 from support.scalings import SCALINGS, scaled
 from support.slices import assert_slices_accurate, check_slices

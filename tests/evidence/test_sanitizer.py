@@ -21,8 +21,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.wave("long")
 @pytest.mark.parametrize(
-    ("tool", "families"),
-    [("racecheck", "others"), *product(["memcheck", "synccheck"], ["hopper", "others"])],
+    ("tool", "families"), [("racecheck", "others"), *product(["memcheck", "synccheck"], ["hopper", "others"])]
 )
 def test_the_sanitizer_reports_nothing(tool, families):
     names = [str(variant) for variant in families_here() if variant.needs_hopper == (families == "hopper")]

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import ostinato
-from ostinato.accuracy import error_limit, relative_error
-from ostinato.choice import Choice
+from ostinato.engine.choice import Choice
+from ostinato.testing.accuracy import error_limit, relative_error
 from support.cases import CELLS, LOOP, NATIVE, PRECISIONS, Case, Trial, as_tuple, assert_identical, check, rnn_tf32
 from support.design import Design, kernel_cases
 from support.variants import FAMILIES

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ostinato
-from ostinato.choice import Choice, chosen
-from ostinato.sequences import send_to
+from ostinato.engine.choice import Choice, chosen
+from ostinato.spec.sequences import send_to
 from support.cases import Case, Trial, assert_identical
 from support.children import run_python
 from support.variants import FAMILIES
@@ -176,7 +176,7 @@ def test_without_a_place_for_compiled_kernels_the_results_are_right_and_the_caus
     monkeypatch.delenv("PYTHONWARNINGS", raising=False)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
     child = run_python(
-        "from ostinato.choice import Choice\n"
+        "from ostinato.engine.choice import Choice\n"
         "from support.cases import Case, check\n"
         "check(Case(layout='both', device='cuda'), Choice())\n"
     )

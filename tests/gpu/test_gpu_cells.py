@@ -2,7 +2,7 @@
 
 import pytest
 
-from ostinato.choice import Choice
+from ostinato.engine.choice import Choice
 from support.user_cells import SHIPPED, CellCase, CellTrial, kernel_cases
 
 pytestmark = pytest.mark.gpu

@@ -7,8 +7,8 @@ import torch
 
 import ostinato
 from ostinato import phases
-from ostinato.choice import Choice
 from ostinato.cli import main
+from ostinato.engine.choice import Choice
 from support.cases import Case, Trial, assert_identical, build_module
 from support.phases import through_phases
 from support.public_commands import PUBLIC_COMMANDS, PUBLIC_COMPARISONS

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ostinato.accuracy import relative_error
+from ostinato.testing.accuracy import relative_error
 from support.cases import Case, Trial, assert_identical
 from support.standard import BY_NAME, standard_case
 from support.variants import Variant, fused, units
@@ -19,8 +19,8 @@ pytestmark = [
 @pytest.mark.parametrize("is_transposed", [False, True])
 @pytest.mark.parametrize("depth", [1, 3, 8, 9, 17, 40, 100, 4099])
 def test_packed_weights_unpack_to_the_same_values(depth, is_transposed):
-    from ostinato.kernels.devices import gpu_facts
-    from ostinato.kernels.hopper.pack import SHIFTED_SCALE, Matrix, Packer
+    from ostinato.backends.triton.mma.pack import SHIFTED_SCALE, Matrix, Packer
+    from ostinato.backends.triton.runtime.probe import gpu_facts
 
     torch.manual_seed(0)
     shape = Matrix(1, 21, 1, depth, is_transposed, scaled=True, parts=2, directions=1)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import ostinato
-from ostinato.accuracy import error_limit, relative_error
-from ostinato.choice import Choice
+from ostinato.engine.choice import Choice
+from ostinato.testing.accuracy import error_limit, relative_error
 from support.cases import PRECISIONS, Case, Trial, check
 from support.standard import BY_NAME
 
@@ -77,8 +77,8 @@ def test_offsets_past_32_bits_in_the_wide_scans_scaled_factors(variant):
 
 
 def test_batch_and_length_cause_few_compilations(monkeypatch):
-    from ostinato.kernels.devices import gpu_facts
-    from ostinato.kernels.launch import Kernel
+    from ostinato.backends.triton.runtime.launch import Kernel
+    from ostinato.backends.triton.runtime.probe import gpu_facts
 
     gpu_facts(torch.cuda.current_device())  # its probe is not part of the count
     compiled, compile_kernel = [], Kernel.compile

@@ -9,11 +9,11 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import ostinato
-from ostinato import reference
-from ostinato.accuracy import error_limit, is_accurate, relative_error
-from ostinato.choice import Choice, chosen
+from ostinato.backends.masks import Dropout
 from ostinato.engine import native
-from ostinato.engine.dropout import Dropout
+from ostinato.engine.choice import Choice, chosen
+from ostinato.testing import reference
+from ostinato.testing.accuracy import error_limit, is_accurate, relative_error
 
 CELLS = ("lstm", "gru", "tanh", "relu")
 LAYOUTS = ("dense", "lengths", "resets", "both", "packed", "unbatched")
@@ -69,6 +69,11 @@ class Case:
         return ",".join([self.cell, *(f"{name}={getattr(self, name)}" for name in changed)]).replace("torch.", "")
 
 
+def native_with_our_masks(call, x, *tensors):
+    """PyTorch's operator a layer at a time, so that a call with dropout can be compared."""
+    return native._run(call.seeded(Dropout.draw_seed(x.device) if call.is_random else None), x, *tensors)
+
+
 def build_module(case, library=ostinato):
     sizes = (case.input_size, case.hidden_size, case.layers)
     options = {name: getattr(case, name) for name in ("bias", "batch_first", "dropout", "bidirectional")}
@@ -94,11 +99,6 @@ def rnn_tf32(allowed):
         yield
     finally:
         switch.fp32_precision = before
-
-
-def native_with_our_masks(request, is_forced):
-    """PyTorch's operator a layer at a time, so that a call with dropout can be compared."""
-    return native.run_with_our_masks(request)
 
 
 def assert_identical(got, want):
@@ -247,7 +247,7 @@ class Trial:
     def baseline(self, choice):
         """The results of PyTorch's operator, or of the loop where that cannot express the call. None for the loop."""
         if not self.options and self.case == self._plain():
-            with mock.patch("ostinato.nn.serving.run_native", native_with_our_masks):
+            with mock.patch("ostinato.engine.run.run_native", native_with_our_masks):
                 return self.run(NATIVE)
         return None if choice == LOOP else self.run(LOOP)
 

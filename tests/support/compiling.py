@@ -1,9 +1,8 @@
-"""Compiling a call's kernels for a GPU that is not there. It patches the package for good, so run it in a child."""
+"""Compiling a call's kernels for a GPU that is not there. It needs a process without the interpreter."""
 
 import re
 
-from ostinato.engine import routing, run
-from ostinato.kernels.launch import Kernel
+from facts import pretended
 from support.cases import Trial
 from support.user_cells import CellCase, CellTrial
 from support.variants import DEVICES
@@ -21,15 +20,11 @@ def compile_call(target, variant, case):
     """The name, binary size and shared memory of each kernel of a forward and a backward pass. None is launched."""
     compiled = {}
 
-    def compile_only(kernel, grid, where, arguments, last=()):
+    def compile_only(kernel, arguments):
         if kernel not in compiled:
-            compiled[kernel] = kernel.compile((*arguments, *last))
-        return lambda *last: None
+            compiled[kernel] = kernel.compile(arguments)
 
-    Kernel.bind = compile_only
-    routing._kernel_device = lambda *arguments: DEVICES[target]
-    routing.route.cache_clear()
-    run.precision_of = lambda dtype, where: "half" if dtype.itemsize == 2 else "tf32" if case.tf32 else "exact"
-    (CellTrial if isinstance(case, CellCase) else Trial)(case).run(variant.choice)
+    choice = variant.choice._replace(backend=pretended(compile_only, DEVICES[target]))
+    (CellTrial if isinstance(case, CellCase) else Trial)(case).run(choice)
     assert [kernel.name for kernel in compiled.values() if not awaits_earlier_kernels(kernel)] == []
     return [(kernel.name, len(kernel.kernel), kernel.metadata.shared) for kernel in compiled.values()]

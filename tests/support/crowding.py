@@ -6,7 +6,7 @@ from hashlib import sha256
 
 import torch
 
-from ostinato.choice import Choice, chosen
+from ostinato.engine.choice import Choice, chosen
 from support.cases import Trial, rnn_tf32
 from support.standard import DEVICE, LONG_STACK, bits_of, families_here, standard_case
 

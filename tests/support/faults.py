@@ -8,9 +8,9 @@ from unittest import mock
 
 import torch
 
-from ostinato.choice import Choice
-from ostinato.plan.geometry import TILE_ROWS
-from ostinato.tape import RUNS_BEFORE_RECORDING
+from ostinato.backends.replay import RUNS_BEFORE_RECORDING
+from ostinato.backends.triton.mma.geometry import TILE_ROWS
+from ostinato.engine.choice import Choice
 from support.cases import Case, Trial, assert_identical
 from support.standard import BY_NAME, LONG_STACK, families_here, standard_case, watching_launches
 
@@ -22,19 +22,22 @@ def without_a_block():
 
 
 def with_a_row_that_no_block_sends():
-    from ostinato.kernels.hopper import host
+    from ostinato.backends.triton.mma import launcher
 
-    spread = host.Spread
-    return mock.patch.object(host, "Spread", lambda *fields: spread(*fields)._replace(tile_rows=TILE_ROWS + 1))
+    spread = launcher.BatchTiling
+    return mock.patch.object(launcher, "BatchTiling", lambda *fields: spread(*fields)._replace(tile_rows=TILE_ROWS + 1))
 
 
 # For each variant, the one bound that is lowered, so that only its wait can be what traps, and how to break a launch.
 WAITS = {
-    "triton_persistent": ("ostinato.kernels.portable.exchange.MAX_POLLS", without_a_block),
-    "triton_persistent_counted": ("ostinato.kernels.portable.exchange.MAX_POLLS", without_a_block),
-    "hopper_grid_no_clusters": ("ostinato.kernels.hopper.exchange.MAX_POLLS", without_a_block),
-    "hopper_wide": ("ostinato.kernels.ptx.MAX_POLLS", without_a_block),
-    "hopper_cluster_32_units": ("ostinato.kernels.ptx.MAX_BARRIER_TRIES", with_a_row_that_no_block_sends),
+    "triton_persistent": ("ostinato.backends.triton.persistent.exchange.MAX_POLLS", without_a_block),
+    "triton_persistent_counted": ("ostinato.backends.triton.persistent.exchange.MAX_POLLS", without_a_block),
+    "hopper_grid_no_clusters": ("ostinato.backends.triton.mma.exchange.MAX_POLLS", without_a_block),
+    "hopper_wide": ("ostinato.backends.triton.language.ptx.MAX_POLLS", without_a_block),
+    "hopper_cluster_32_units": (
+        "ostinato.backends.triton.language.ptx.MAX_BARRIER_TRIES",
+        with_a_row_that_no_block_sends,
+    ),
 }
 LOWERED_BOUND = 1 << 15
 
@@ -84,7 +87,7 @@ def run_out_of_memory():
 
 
 def run_on_few_processors(processors=16):
-    """A green context owns only some. The calls' tapes are recorded outside it."""
+    """A green context owns only some. The calls' replays are recorded outside it."""
     trials = [Trial(Case(tf32=True, hidden_size=hidden, batch=8, steps=20, device="cuda")) for hidden in (512, 1024)]
     for trial in trials * (RUNS_BEFORE_RECORDING + 2):
         trial.run(Choice())
@@ -95,4 +98,5 @@ def run_on_few_processors(processors=16):
         for trial in trials:
             trial.check(Choice())
         torch.cuda.synchronize()
-    assert before != [str(trial.explain(Choice())) for trial in trials]
+        assert before != [str(trial.explain(Choice())) for trial in trials]
+    assert before == [str(trial.explain(Choice())) for trial in trials]

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import cache
 from hashlib import sha256
 
-from ostinato.choice import Choice
-from ostinato.plan import Device, ranked_plans
+from ostinato.backends.triton.device import Device
+from ostinato.backends.triton.families import ranked_plans
+from ostinato.engine.choice import Choice
 
 COMPILED_FIELDS = ("family", "team", "method", "pipelining", "fuses_input")
 
@@ -38,7 +39,7 @@ class Pick:
 
     @property
     def choice(self):
-        is_interpreted = self.device.backend == "interpreter"  # which runs only a forced algorithm
+        is_interpreted = self.device.platform == "interpreter"  # which runs only a forced algorithm
         return Choice(self.families[0].split()[-1] if is_interpreted else "auto", False, self)
 
 

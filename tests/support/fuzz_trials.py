@@ -8,7 +8,7 @@ from operator import mul
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from ostinato.choice import Choice
+from ostinato.engine.choice import Choice
 from ostinato.errors import UnsupportedError
 from support.cases import LOOP, InaccurateError, Trial
 from support.forcing import Pick

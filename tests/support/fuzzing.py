@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from ostinato.plan import Problem
-from ostinato.plan.stepwise import MAX_DIRECT_STEPS
-from ostinato.reference import GATES
+from ostinato.backends.problem import FEW_STEPS, Problem
+from ostinato.testing.reference import GATES
 from support.cases import LAYOUTS, PRECISIONS, Case
 from support.design import KERNEL_PRECISIONS
 from support.forcing import lasting_plans
@@ -115,7 +114,7 @@ class Sample(NamedTuple):
     lengths_in: str = "device"  # or "cpu", or "list"
     offsets: Mapping[str, int] = {}  # elements past an aligned address, for some of ARGUMENTS
     arrangements: Mapping[str, str] = {}
-    earlier_calls: int = 0  # on other values; after five, the call is replayed from a tape
+    earlier_calls: int = 0  # on other values; after five, the call is replayed
     retains_graph: bool = False
     chunks: int = 0  # of time, in which the layers are forced to overlap
     scaling: str = ""  # one of SCALINGS
@@ -136,7 +135,7 @@ class Configuration:
 
     def sample(self, number):
         draw, case = random.Random(f"{self.name} {number}"), self.case
-        earlier_calls = 5 * (number % 4 == 1 and case.device != "cpu")  # only a GPU has tapes
+        earlier_calls = 5 * (number % 4 == 1 and case.device != "cpu")  # only a GPU has replays
         if isinstance(case, CellCase):
             sizes = {"batch": draw.randint(*self.batches), "steps": draw.randint(*self.steps)}
             return Sample(replace(case, **sizes, batch_first=draw.random() < 0.5), earlier_calls=earlier_calls)
@@ -292,7 +291,7 @@ def configuration(seed, index, stratum, device):
             families = (family, "triton stepwise")
         batches, steps = draw.choice(stratum.batches), stratum.steps
         if "triton stepwise" in families:  # a few steps have plans of their own
-            few, many = (steps[0], min(steps[1], MAX_DIRECT_STEPS)), (MAX_DIRECT_STEPS + 1, steps[1])
+            few, many = (steps[0], min(steps[1], FEW_STEPS)), (FEW_STEPS + 1, steps[1])
             steps = few if many[0] > many[1] or (few[0] <= few[1] and draw.random() < 0.3) else many
         misaligned = tuple(each for each in ARGUMENTS if draw.random() < 0.5) if draw.random() < 0.4 else ()
         if stratum.kind == "written":

@@ -39,7 +39,7 @@ class Guards:
         return memory
 
     def adopt(self, tensor, is_filled):
-        """In place and unseen by dispatch modes, so that a tape records the allocation that the product made."""
+        """In place and unseen by dispatch modes, so that a replay records the allocation that the product made."""
         if tensor.device.type == self.device.type and tensor.numel() and not tensor.requires_grad:
             with torch._C._DisableTorchDispatch():
                 values = tensor.detach()
@@ -68,7 +68,7 @@ class Guards:
 
 
 def _guarding(allocate, is_filled):
-    """A tape keeps the function that it was recorded with, so this looks for the guards of the moment."""
+    """A replay keeps the function that it was recorded with, so this looks for the guards of the moment."""
 
     @functools.wraps(allocate)
     def allocate_guarded(*arguments, **options):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import ostinato
-from ostinato.accuracy import relative_error
+from ostinato.testing.accuracy import relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FEATURES, HIDDEN, CLASSES = 6, 16, 4

@@ -3,7 +3,7 @@
 import torch
 
 from ostinato import phases
-from ostinato.engine.dropout import Dropout
+from ostinato.backends.masks import Dropout
 
 
 def through_phases(trial, choice):

@@ -40,9 +40,14 @@ def run_calls_with_every_lane_arriving(names):
     """A warp's one arrival stands for all its lanes, which racecheck cannot follow. Its cache must be its own."""
     import triton.language as tl
 
-    with mock.patch("ostinato.kernels.ptx.ARRIVING_LANES", tl.constexpr(32)), tempfile.TemporaryDirectory() as cache:
+    with (
+        mock.patch("ostinato.backends.triton.language.ptx.ARRIVING_LANES", tl.constexpr(32)),
+        tempfile.TemporaryDirectory() as cache,
+    ):
         os.environ["TRITON_CACHE_DIR"] = cache
-        mock.patch("ostinato.matmul._gemm", lambda is_batched: lambda *arguments: 0).start()  # see docs/evidence.md
+        mock.patch(
+            "ostinato.backends.blas._gemm", lambda is_batched: lambda *arguments: 0
+        ).start()  # see docs/evidence.md
         for name in names:
             Trial(standard_case(BY_NAME[name], "tf32", steps=5, batch=2)).run(BY_NAME[name].choice)
             torch.cuda.synchronize()

@@ -7,7 +7,7 @@ are luck.
 
 import torch
 
-from ostinato.accuracy import BASELINE_FACTOR, error_limit
+from ostinato.testing.accuracy import BASELINE_FACTOR, error_limit
 
 # Among thousands of slices some nearly cancel. Plain TF32 then missed the rule by up to 11 times against itself.
 SLICE_ALLOWANCE, DRAWS, BEYOND_LUCK = 2.0, 3, 100.0

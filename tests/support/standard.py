@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from ostinato.engine.routing import route
+from ostinato.backends.registry import backend_for
 from support.cases import PRECISIONS, Case
 from support.variants import FAMILIES, VARIANTS
 
@@ -26,7 +26,7 @@ def standard_case(variant, style, **options):
 
 
 def facts_of(device):
-    return route("persistent", torch.zeros(0, device=device).device, torch.float32, "").device
+    return backend_for(torch.zeros(0, device=device).device, torch.float32, "persistent").device
 
 
 def families_here():
@@ -45,7 +45,7 @@ def bits_of(tensor):
 @contextmanager
 def watching_launches(watch):
     """Call `watch(kernel, grid, arguments)` before each launch. It may return another grid."""
-    from ostinato.kernels.launch import Kernel
+    from ostinato.backends.triton.runtime.launch import Kernel
 
     bind = Kernel.bind
 

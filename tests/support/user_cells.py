@@ -8,9 +8,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import ostinato
 from ostinato import cells
-from ostinato.accuracy import error_limit, is_accurate, relative_error
-from ostinato.choice import chosen
-from ostinato.dropout import mask_bits, mix
+from ostinato.backends.masks import mask_bits, mix
+from ostinato.engine.choice import chosen
+from ostinato.testing.accuracy import error_limit, is_accurate, relative_error
 from support.cases import CREDIBLE_BASELINE, LOOP, as_tuple, rnn_tf32
 from support.variants import VARIANTS
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from facts import H200
-from ostinato.choice import Choice
-from ostinato.plan import Device
-from ostinato.plan.stepwise import stepwise_plans
+from ostinato.backends.triton.device import Device
+from ostinato.backends.triton.stepwise.plan import stepwise_plans
+from ostinato.engine.choice import Choice
 from support.cases import Case
 
 DEVICES = {
-    "sm_80": Device("cuda", 80, 108, 166912),
+    "sm_80": Device.of("cuda", 80, 108, 166912),
     "sm_90": H200,
-    "sm_100": Device("cuda", 100, 148, 232448),
-    "gfx942": Device("hip", "gfx942", 304, 65536),
+    "sm_100": Device.of("cuda", 100, 148, 232448),
+    "gfx942": Device.of("hip", "gfx942", 304, 65536),
 }
 
 
@@ -40,8 +40,8 @@ class Variant:
 
     def runs_on(self, device):
         if self.needs_hopper:
-            return device.arch == 90
-        return self.family.startswith("triton") or device.backend == "cuda"
+            return device.has_wgmma
+        return self.family.startswith("triton") or device.has_ptx
 
     def accepts(self, problem, plan):
         if self.family == "hopper wide" and (problem.backward or problem.precision == "exact"):
@@ -74,7 +74,8 @@ def rows(count):
     """The largest stepwise tiles with at most this many rows. Not every pass and batch has every size."""
 
     def accepts(problem, plan):
-        sizes = [other.tiles[0].rows for other in stepwise_plans(problem, DEVICES["sm_90"])]
+        others = stepwise_plans(problem, DEVICES["sm_90"])
+        sizes = [other.tiles[0].rows for other in others if other.method != "library"]
         return plan.method != "library" and plan.tiles[0].rows == max(size for size in sizes if size <= count)
 
     return accepts

@@ -31,7 +31,7 @@ class Cell:
     width: int = 3  # the hidden size that it is traced at, which matters only if it reduces across the units
     output: int = 0  # the state that is the layer's output
     kept_state: int = -1  # one that a reset leaves as it is
-    noise: float = 0.0  # if not 0, x[gates] is a random mask, which is zero with this probability
+    masks: int = 0  # extra inputs, which follow the gates in x
 
     def __post_init__(self) -> None:
         if not all(type(count) is int and count >= 1 for count in (self.gates, self.states)):
@@ -58,7 +58,7 @@ class Cell:
     @property
     def inputs(self) -> int:
         """The length of ``x``."""
-        return self.gates + (self.noise > 0)
+        return self.gates + int(self.masks)  # a cell pickled by version 1 has 0.0
 
 
 def cell(*, gates: int, states: int, vectors: Sequence[str] | Mapping[str, float] = ()) -> Callable[[Function], Cell]:

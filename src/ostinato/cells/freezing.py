@@ -7,6 +7,7 @@ operator in a compiled graph, and run in a process that never saw the function.
 import json
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +17,19 @@ from ostinato.cells.graph import Node, Program, apply, as_node
 from ostinato.cells.operations import UnsupportedOperation, clamp
 from ostinato.cells.recording import record_step
 
+VERSION = 2  # of all that is stored as text
+FIELDS = ("name", "gates", "states", "output", "kept_state", "masks")
 
-def _parameters(gates: int, states: int, vectors: int) -> dict[str, int]:
-    return {"x": gates, "r": gates, "state": states, "vectors": vectors}
+
+def require_known_version(data: dict[str, Any]) -> dict[str, Any]:
+    """The data without its version."""
+    if (version := data.pop("version")) > VERSION:
+        raise ValueError(f"this was stored in format {version}, by a later release of ostinato: upgrade it")
+    return data
+
+
+def _parameters(cell: Cell) -> dict[str, int]:
+    return {"x": cell.inputs, "r": cell.gates, "state": cell.states, "vectors": len(cell.vectors)}
 
 
 @dataclass(frozen=True)
@@ -33,7 +44,7 @@ class _Replay:
         return _replay_of, (self.text,)  # a copy of a node would not be the one object for its expression
 
 
-def _replay_of(text: str) -> object:
+def _replay_of(text: str) -> Any:
     return thaw(text).function
 
 
@@ -44,15 +55,18 @@ def freeze(cell: Cell, width: int, dtype: torch.dtype = torch.float32) -> str:
     new_state, with_more_rows = (record_step(cell, (rows, width), computed) for rows in (2, 3))
     if new_state != with_more_rows:
         raise UnsupportedOperation(f"cell {cell.name!r} depends on the batch size, or changes from call to call")
-    program = Program(_parameters(cell.gates, cell.states, len(cell.vectors)), new_state)
+    program = Program(_parameters(cell), new_state)
     place = {node: index for index, node in enumerate(program.inputs + program.body)}
     body = [
         [node.operation, *map(place.get, node.operands)] if node.operands else node.payload for node in program.body
     ]
-    sizes = [cell.gates, cell.states, width if program.rounds else 0]
-    starts = dict(zip(cell.vectors, cell.vector_starts, strict=True))
-    # In hexadecimal, which no graph format needs to escape.
-    return json.dumps([cell.name, *sizes, starts, body, [place[node] for node in new_state]]).encode().hex()
+    data = {name: getattr(cell, name) for name in FIELDS} | {
+        "width": width if program.rounds else 0,
+        "vectors": dict(zip(cell.vectors, cell.vector_starts, strict=True)),
+        "body": body,
+        "results": [place[node] for node in new_state],
+    }
+    return json.dumps({"version": VERSION, **data})
 
 
 def _stored(operation: str, *operands: Node) -> Node:
@@ -64,11 +78,15 @@ def _stored(operation: str, *operands: Node) -> Node:
 
 @cache
 def thaw(text: str) -> Cell:
-    name, gates, states, width, starts, body, results = json.loads(bytes.fromhex(text))
-    parameters = _parameters(gates, states, len(starts))
-    nodes = Program(parameters).inputs
-    for line in body:
+    if text.startswith("{"):
+        data = require_known_version(json.loads(text))
+    else:  # version 1: a list, in hexadecimal
+        names = ("name", "gates", "states", "width", "vectors", "body", "results")
+        data = dict(zip(names, json.loads(bytes.fromhex(text)), strict=True))
+    starts, known = data["vectors"], {name: data[name] for name in FIELDS if name in data}
+    cell = Cell(function=_replay_of, vectors=tuple(starts), vector_starts=tuple(starts.values()), **known)
+    nodes = Program(_parameters(cell)).inputs
+    for line in data["body"]:
         nodes.append(_stored(line[0], *(nodes[at] for at in line[1:])) if isinstance(line, list) else as_node(line))
-    function = _Replay(text, Program(parameters, tuple(nodes[at] for at in results)))
-    cell = Cell(name, gates, states, function, tuple(starts), tuple(starts.values()))
-    return replace(cell, width=width) if width else cell
+    function = _Replay(text, Program(_parameters(cell), tuple(nodes[at] for at in data["results"])))
+    return replace(cell, function=function, width=data["width"] or cell.width)

@@ -24,7 +24,7 @@ class _Zoneout:
 def with_zoneout(cell: Cell, probability: float, training: bool) -> Cell:
     """In training a unit keeps all its states with this probability. In evaluation it takes the expected value."""
     function = _Zoneout(cell, probability, training)
-    return replace(cell, name=f"{cell.name} with zoneout", function=function, noise=probability * training)
+    return replace(cell, name=f"{cell.name} with zoneout", function=function, masks=int(training))
 
 
 def dropped(h: Tensor, mask: Tensor, probability: float) -> Tensor:

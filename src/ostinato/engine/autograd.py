@@ -1,64 +1,103 @@
-"""Autograd over the three phases."""
+"""Autograd over the three phases. Eager calls, PyTorch's operator, compiled graphs and `torch.func` share this wiring.
 
-from collections.abc import Sequence
+A call's inputs are (x, *initial states, *weights) and its results (y, *final states). Forward also makes `Saved.made`.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ostinato.compat.dynamo import untraced
+from ostinato.compat.internals import autocast_off, backward_keeps_graph
 from ostinato.engine import phases
-from ostinato.engine.call import Call
-from ostinato.engine.saving import forms_for, linked, pinned, readable, saved_from
-from ostinato.frames import untraced
-from ostinato.internals import autocast_off, backward_keeps_graph
+from ostinato.engine.call import Call, Saved
+from ostinato.engine.saving import forms_for, linked, pinned, readable
+from ostinato.spec.network import Network
+
+Tensors = Sequence[Any]
+
+
+def split_inputs(network: Network, inputs: Tensors) -> tuple[Tensor, Tensors, Tensors]:
+    first_weight = 1 + network.cell.states
+    return inputs[0], inputs[1:first_weight], inputs[first_weight:]
+
+
+def forward(call: Call, inputs: Tensors) -> tuple[Tensors, Tensors]:
+    """The results, and what it made for backward."""
+    y, final, saved = phases.forward(call, *split_inputs(call.schedule.network, inputs))
+    return (y, *final), saved.made
+
+
+def gradients(
+    call: Call, inputs: Tensors, made: Tensors, given: Tensors, wanted: Tensors, is_last_use: bool
+) -> Tensors:
+    """Of the inputs, given those of the results."""
+    saved = Saved.of(inputs[0], made)
+    if is_last_use:  # the records are about to be overwritten, so a retry after an error must be refused
+        torch.autograd.graph.increment_version(saved.records)
+    return phases.backward(call, saved, inputs[len(given) :], given, wanted, is_last_use)
+
+
+def save(ctx: Any, inputs: Tensors, others: Tensors, made: Tensors, forms: Tensors | None) -> None:
+    """`others` are the caller's tensors without gradients. `forms` are those of the results and of all these."""
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*pinned((*inputs, *others)), *made)
+    ctx.counts, ctx.forms = (len(inputs), len(others)), forms
+
+
+def restore(ctx: Any, given: Tensors) -> tuple[Tensors, Tensors, Tensors, Tensors]:
+    """The results' gradients and what `save` took, as forward had them."""
+    found, start = [*given, *ctx.saved_tensors], len(given)
+    tensors = found if ctx.forms is None else readable(found, ctx.forms)
+    middle, end = start + ctx.counts[0], start + sum(ctx.counts)
+    inputs = linked(ctx, tensors[start:middle]) if torch.is_grad_enabled() else tensors[start:middle]
+    return tensors[:start], inputs, tensors[middle:end], tensors[end:]
+
+
+def differentiate(ctx: Any, output_gradients: Tensors, first_order: Callable[..., Tensors]) -> tuple[Any, ...]:
+    """The backward pass of a function of (call, *inputs) that saved its resets. `first_order` is like `gradients`."""
+    given, inputs, (resets,), made = restore(ctx, output_gradients)
+    call, wanted = ctx.call, ctx.needs_input_grad[1:]
+    if resets is not None:
+        call = call._replace(sequences=call.sequences._replace(resets=resets))
+    with autocast_off():
+        if torch.is_grad_enabled():
+            return None, *_gradients_by_loop(call, inputs, given, wanted)
+        return None, *first_order(call, inputs, made, given, wanted, not backward_keeps_graph())
 
 
 class Recurrence(torch.autograd.Function):
-    """(call, x, *initial states, *weights) -> (y, *final states)."""
+    """(call, *inputs) -> results."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, x: Tensor, *tensors: Any) -> tuple[Tensor | None, ...]:
-        states = call.stack.network.cell.states
-        y, final, saved = phases.forward(call, x, tensors[:states], tensors[states:])
-        ctx.call = call
-        ctx.set_materialize_grads(False)
-        # Of the call's own tensors, only the resets are the caller's, who may change them.
-        ctx.save_for_backward(*pinned((x, *tensors, call.sequences.resets)), *saved.inputs[1:], *saved.records)
-        ctx.forms = forms_for(call.stack.network, x.shape, call.state_shape, x.dtype, x.device)
-        return y, *final
+    def forward(ctx: Any, call: Call, *inputs: Any) -> Tensors:
+        (results, made), x, ctx.call = forward(call, inputs), inputs[0], call
+        forms = forms_for(call.schedule.network, x.shape, call.state_shape, x.dtype, x.device)
+        save(ctx, inputs, (call.sequences.resets,), made, forms)
+        return results
 
     @staticmethod
     @untraced
-    def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        call: Call = ctx.call
-        wanted, outputs = ctx.needs_input_grad[1:], len(output_gradients)
-        tensors, end = readable(output_gradients + ctx.saved_tensors, ctx.forms), outputs + len(wanted)
-        given, inputs, resets = tensors[:outputs], tensors[outputs:end], tensors[end]
-        if resets is not None:
-            call = call._replace(sequences=call.sequences._replace(resets=resets))
-        with autocast_off():
-            if torch.is_grad_enabled():
-                return None, *differentiable_backward(call, linked(ctx, inputs), given, wanted)
-            saved = saved_from(inputs[0], tensors[end + 1 :])
-            is_last_use = not backward_keeps_graph()
-            if is_last_use:  # the records are about to be overwritten, so a retry after an error must be refused
-                torch.autograd.graph.increment_version(saved.records)
-            return None, *phases.backward(call, saved, inputs[outputs:], given, wanted, is_last_use)
+    def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Any, ...]:
+        return differentiate(ctx, output_gradients, gradients)
 
 
-def differentiable_backward(
-    call: Call, inputs: list[Any], output_gradients: Sequence[Tensor | None], wanted: Sequence[bool]
-) -> list[Tensor | None]:
+def _gradients_by_loop(call: Call, inputs: Tensors, given: Tensors, wanted: Sequence[bool]) -> Tensors:
     """For higher derivatives: run the loop again under autograd, and differentiate that."""
-    states = call.stack.network.cell.states
     # Aliases keep the gradients partial where one input was computed from another.
     inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-    y, final = phases.differentiable_forward(call, inputs[0], inputs[1 : 1 + states], inputs[1 + states :])
-    pairs = zip((y, *final), output_gradients, strict=True)
-    given = [(output, gradient) for output, gradient in pairs if gradient is not None and output.requires_grad]
-    if not given:
+    results = phases.differentiable_forward(call, *split_inputs(call.schedule.network, inputs))
+    pairs = [pair for pair in zip(results, given, strict=True) if pair[1] is not None and pair[0].requires_grad]
+    if not pairs:
         return [None] * len(inputs)
-    outputs, cotangents = zip(*given, strict=True)
+    outputs, cotangents = zip(*pairs, strict=True)
     chosen = [tensor for tensor, want in zip(inputs, wanted, strict=True) if want]
-    gradients = iter(torch.autograd.grad(outputs, chosen, cotangents, create_graph=True, allow_unused=True))
-    return [next(gradients) if want else None for want in wanted]
+    return in_places(torch.autograd.grad(outputs, chosen, cotangents, create_graph=True, allow_unused=True), wanted)
+
+
+def in_places(found: Tensors, wanted: Sequence[bool]) -> list[Any]:
+    """The wanted gradients, with None for each other."""
+    each = iter(found)
+    return [next(each) if want else None for want in wanted]

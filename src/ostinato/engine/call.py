@@ -1,25 +1,73 @@
-"""What the three phases are given, and what they hand each other."""
+"""What a front end hands the engine, and what the three phases hand each other."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ostinato.engine.dropout import Dropout
-from ostinato.engine.selection import Stack
-from ostinato.sequences import Sequences
+from ostinato.backends.interface import Backend
+from ostinato.backends.masks import Dropout
+from ostinato.engine.choice import Choice
+from ostinato.engine.routing import route
+from ostinato.engine.schedule import Schedule, schedule_for
+from ostinato.spec.network import Network
+from ostinato.spec.sequences import Rows, Sequences
 
 OptionalStates = Sequence[Tensor | None]
+MASK_LAYERS = 1 << 30  # added to a layer's number, so that its step's mask is independent of its dropout
 
 
 class Call(NamedTuple):
-    """Everything about a call but its differentiable tensors."""
+    """Everything about a checked call but x, the initial states and the weights."""
 
-    stack: Stack
+    schedule: Schedule
     sequences: Sequences
-    dropout: Dropout | None
     state_shape: tuple[int, ...]  # without the width; it has layers * directions * batch elements
-    returns_output: bool = True
+    dropout: float = 0.0  # 0 unless there is a layer above the first
+    returns_output: bool = True  # false for a Cell class
+    masks: Dropout | None = None  # once `seeded`
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.dropout or self.schedule.network.cell.masks)
+
+    def seeded(self, seed: Tensor | None) -> "Call":
+        return self if seed is None else self._replace(masks=Dropout.over(self.sequences, self.dropout, seed))
+
+    def dropped(self, data: Tensor, layer: int, backend: Backend, rows: Rows | None = None) -> Tensor:
+        """A layer's output or its gradient, after any dropout. That may overwrite it."""
+        return backend.drop(data, self.masks, layer, rows) if self.masks and self.masks.threshold else data
+
+    def step_mask(self, index: int, backend: Backend) -> Tensor | None:
+        """A layer's, if it has one: [rows, directions, hidden], of which only the zeros matter."""
+        network = self.schedule.network
+        if not (self.masks and network.cell.masks):
+            return None
+        shape = self.sequences.rows, network.directions, network.hidden_size
+        ones = self.masks.seed.new_ones(shape, dtype=self.schedule.dtype).flatten(1)
+        masks = self.masks._replace(probability=network.step.mask_probability("step"))
+        return backend.drop(ones, masks, MASK_LAYERS + index).view(shape)
+
+
+def schedule_of(
+    network: Network,
+    sequences: Sequences,
+    x: Tensor,
+    initial: OptionalStates,
+    trains: bool,
+    choice: Choice,
+    obstacle: str,
+) -> Schedule:
+    """`obstacle` says what keeps PyTorch's operator from the call, if anything."""
+    chosen = route(choice, x.device, x.dtype, obstacle)
+    sizes, variant = (sequences.steps, sequences.batch), (sequences.resets is None, initial[0] is None)
+    precision = chosen.backend.precision(x.dtype, x.device)
+    return schedule_for(network, x.dtype, precision, *sizes, sequences.layout, trains, chosen, choice, variant)
+
+
+def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 class Saved(NamedTuple):
@@ -27,6 +75,17 @@ class Saved(NamedTuple):
 
     inputs: Sequence[Tensor]
     records: Sequence[Tensor]
+
+    @property
+    def made(self) -> tuple[Tensor, ...]:
+        """All but x, which autograd's wiring passes as a flat list."""
+        return *self.inputs[1:], *self.records
+
+    @classmethod
+    def of(cls, x: Tensor, made: Sequence[Tensor]) -> "Saved":
+        """The scans expect them aligned as they were."""
+        made, upper = [tensor.clone() if tensor.data_ptr() & 15 else tensor for tensor in made], len(made) // 2
+        return cls([x, *made[:upper]], made[upper:])
 
 
 class LayerGradients(NamedTuple):

@@ -1,16 +1,17 @@
 """Saying what would run, without running it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ostinato.backends.interface import Plan
+from ostinato.backends.loop import LOOP
 from ostinato.engine import phases
-from ostinato.engine.call import Call
-from ostinato.engine.routing import Route
-from ostinato.engine.run import Request, program_of, running_on
-from ostinato.engine.selection import Program, stack_for
-from ostinato.plan import Plan
+from ostinato.engine.call import Call, OptionalStates
+from ostinato.engine.run import running_on
+from ostinato.engine.schedule import Schedule
 
 PRECISIONS = {"half": "float32 sums and states", "tf32": "TF32 precision", "exact": "TF32 off"}
 
@@ -36,44 +37,39 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain_request(request: Request, route: Route) -> Explanation:
-    program = program_of(request, route)
-    if route.kind == "kernels" and program.batch:
-        call = request.call_on(stack_for(program), seed=None)
-        with running_on(request.x):
-            rehearse(call, request)
-    return explain_program(program, route, request.x.device)
+def explain_call(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> Explanation:
+    if call.schedule.backend != LOOP and call.sequences.batch:
+        with running_on(x):
+            _rehearse(call, x, initial, weights)
+    return explain_schedule(call.schedule, x.new_empty(0))
 
 
-def explain_program(program: Program, route: Route, where: torch.device) -> Explanation:
-    """With the plans as they stand, which is final once the program has been run or rehearsed."""
-    phase = "training" if program.trains else "inference"
+def explain_schedule(schedule: Schedule, like: Tensor) -> Explanation:
+    """With the plans as they stand, which is final once the call has been run or rehearsed."""
+    network, route, phase = schedule.network, schedule.route, "training" if schedule.trains else "inference"
     call = (
-        f"{program.network.cell.name}, hidden size {program.network.hidden_size}, batch {program.batch}, "
-        f"{program.steps} steps, {phase}, {program.dtype} on {where} ({PRECISIONS[program.precision]})"
+        f"{network.cell.name}, hidden size {network.hidden_size}, batch {schedule.batch}, {schedule.steps} steps, "
+        f"{phase}, {schedule.dtype} on {like.device} ({PRECISIONS[schedule.precision]})"
     )
-    if route.kind != "kernels":
-        return Explanation(route.kind, route.reason, call)
-    if not program.batch:
+    if route.backend == LOOP:
+        return Explanation("native" if route.is_native else "loop", route.reason, call)
+    if not schedule.batch:
         return Explanation("loop", "the batch is empty", call)
-    stack = stack_for(program)
-    schedules = {"forward": stack.forward} | ({"backward": stack.backward} if program.trains else {})
-    forward = stack.forward.plans(len(stack.layers))
-    backward = stack.backward.plans(len(stack.layers)) if program.trains else ()
-    overlaps = [f"; {name}, the layers overlap in {own.chunks} chunks" for name, own in schedules.items() if own.chunks]
-    return Explanation(forward[0].algorithm, route.reason + "".join(overlaps), call, forward, backward)
+    passes = {"forward": schedule.forward} | ({"backward": schedule.backward} if schedule.trains else {})
+    plans = [own.plans(network.num_layers, route.backend.context(like)) for own in passes.values()]
+    overlaps = [f"; {name}, the layers overlap in {own.chunks} chunks" for name, own in passes.items() if own.chunks]
+    return Explanation(plans[0][0].algorithm, route.reason + "".join(overlaps), call, *plans)
 
 
-def rehearse(call: Call, request: Request) -> None:
+def _rehearse(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> None:
     """Go through the phases on the meta device. That compiles each plan, and drops those that do not fit."""
 
     def blank(tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    initial = [None if state is None else blank(state) for state in request.initial]
-    weights = [blank(weight) for weight in request.weights]
-    y, final, saved = phases.forward(call, blank(request.x), initial, weights)
-    if call.stack.program.trains:
-        wants_initial = [state is not None and state.requires_grad for state in request.initial]
-        given = final if y is None or request.network.all_states else [None] * len(final)
+    weights = [*map(blank, weights)]
+    y, final, saved = phases.forward(call, blank(x), [None if own is None else blank(own) for own in initial], weights)
+    if call.schedule.trains:
+        wants_initial = [state is not None and state.requires_grad for state in initial]
+        given = final if y is None or call.schedule.network.all_states else [None] * len(final)
         phases.backward_data(call, saved, weights, y, given, False, wants_initial)

@@ -7,57 +7,59 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ostinato.backends.gemm import INPUT_GRADIENT, INPUT_PRODUCT, ColumnSum, Gemm
+from ostinato.backends.interface import Backend
 from ostinato.cells.tracing import trace
 from ostinato.engine.call import LayerGradients
-from ostinato.engine.multiplying import multiply_all
-from ostinato.layer import Layer
-from ostinato.matmul import section
-from ostinato.network import Weights
-from ostinato.plan import Device
-from ostinato.product_group import INPUT_GRADIENT, INPUT_PRODUCT, Product, Summing
-from ostinato.sequences import Rows
+from ostinato.spec.layer import Layer
+from ostinato.spec.network import Weights
+from ostinato.spec.sequences import Rows
 
 
 def input_products(
     layer: Layer, weights: Sequence[Weights], x: Tensor, record: Tensor, rows: Rows | None = None
-) -> list[Product]:
+) -> list[Gemm]:
     """One for each direction."""
     return [
-        Product(gates, (_matrix(x),), (matrix,), rows) for gates, matrix in _gates_and_matrices(layer, weights, record)
+        Gemm(gates, (_matrix(x),), (matrix,), rows) for gates, matrix in _gates_and_matrices(layer, weights, record)
     ]
 
 
 def input_gradient(
     layer: Layer, weights: Sequence[Weights], slots: Tensor, dx: Tensor, rows: Rows | None = None
-) -> Product:
+) -> Gemm:
     lefts, rights = zip(*_gates_and_matrices(layer, weights, slots), strict=True)
-    return Product(_matrix(dx), lefts, rights, rows)
+    return Gemm(_matrix(dx), lefts, rights, rows)
 
 
 def _gates_and_matrices(layer: Layer, weights: Sequence[Weights], record: Tensor) -> list[tuple[Tensor, Any]]:
-    return [(section(record, direction, 0, layer.gate_size), own.weight_ih) for direction, own in enumerate(weights)]
+    return [(section(record, direction, 0, layer.gate_size), own.input_matrix) for direction, own in enumerate(weights)]
 
 
-def write_input_products(
-    layer: Layer, weights: Sequence[Weights], x: Tensor, record: Tensor, device: Device | None
-) -> None:
+def write_input_products(layer: Layer, weights: Sequence[Weights], x: Tensor, record: Tensor, backend: Backend) -> None:
     if layer.input_size:
-        multiply_all(input_products(layer, weights, x, record), INPUT_PRODUCT, layer.precision, device)
+        backend.multiply(input_products(layer, weights, x, record), INPUT_PRODUCT, layer.precision)
     else:
         _by_gate(layer, record).copy_(_matrix(x)[:, None, None])
 
 
-def write_input_gradient(
-    layer: Layer, weights: Sequence[Weights], slots: Tensor, dx: Tensor, device: Device | None
-) -> None:
+def write_input_gradient(layer: Layer, weights: Sequence[Weights], slots: Tensor, dx: Tensor, backend: Backend) -> None:
     if layer.input_size:
-        multiply_all([input_gradient(layer, weights, slots, dx)], INPUT_GRADIENT, layer.precision, device)
+        backend.multiply([input_gradient(layer, weights, slots, dx)], INPUT_GRADIENT, layer.precision)
     else:  # one sum over both directions, so that it is rounded once
         torch.sum(_by_gate(layer, slots), (1, 2), out=_matrix(dx))
 
 
 def room_for_gradients(layer: Layer, record: Tensor, consumes_record: bool) -> Tensor:
     return record if consumes_record else record.new_empty((*record.shape[:2], layer.record.gradient_pitch))
+
+
+def section(record: Tensor, direction: int, start: int, width: int) -> Tensor:
+    """Some of a direction's columns in a contiguous tensor [rows, directions, pitch]. Slicing costs the host more."""
+    rows, directions, pitch = record.shape
+    return record.as_strided(
+        (rows, width), (directions * pitch, 1), record.storage_offset() + direction * pitch + start
+    )
 
 
 def _matrix(data: Tensor) -> Tensor:
@@ -72,18 +74,18 @@ class WeightGradients(NamedTuple):
     """Room for a layer's gradients, and the work that fills it."""
 
     by_kind: list[dict[str, Tensor]]  # for each direction
-    products: list[Product]
-    summings: list[Summing]
+    products: list[Gemm]
+    column_sums: list[ColumnSum]
 
 
 def weight_gradients(
     layer: Layer, wanted: Sequence[Sequence[str]], x: Tensor, record: Tensor, given: LayerGradients
 ) -> WeightGradients:
     summed_kinds, parts = ("bias_ih", "bias_hh", *layer.cell.vectors), given.bias_sums
-    summings = [] if parts is None else [Summing(x.new_empty(parts.shape[1:]), parts)]
-    sums = summings[0].out.view(-1).split_with_sizes(layer.summed_sizes * layer.directions) if summings else ()
+    column_sums = [] if parts is None else [ColumnSum(x.new_empty(parts.shape[1:]), parts)]
+    sums = column_sums[0].out.view(-1).split_with_sizes(layer.summed_sizes * layer.directions) if column_sums else ()
     found: list[dict[str, Tensor]] = [{} for _ in wanted]
-    products: list[Product] = []
+    products: list[Gemm] = []
     for direction, kinds in enumerate(wanted):
         for kind in kinds:
             if kind in summed_kinds:
@@ -92,7 +94,7 @@ def weight_gradients(
                 lefts = slot_sections(layer, kind, direction, given.slots)
                 found[direction][kind], own = _matrix_gradient(lefts, operand_of(layer, kind, direction, x, record))
                 products += own
-    return WeightGradients(found, products, summings)
+    return WeightGradients(found, products, column_sums)
 
 
 def operand_of(layer: Layer, kind: str, direction: int, x: Tensor, record: Tensor) -> Tensor:
@@ -115,9 +117,9 @@ def slot_sections(layer: Layer, kind: str, direction: int, slots: Tensor) -> lis
     return [section(slots, direction, run[0][1] * hidden, len(run) * hidden) for run in runs]
 
 
-def _matrix_gradient(lefts: list[Tensor], right: Tensor) -> tuple[Tensor, list[Product]]:
+def _matrix_gradient(lefts: list[Tensor], right: Tensor) -> tuple[Tensor, list[Gemm]]:
     """Room for it, and the products that fill it."""
     widths = [left.shape[1] for left in lefts]
     gradient = right.new_empty((sum(widths), right.shape[1]))
     parts = [gradient] if len(lefts) == 1 else gradient.split_with_sizes(widths)
-    return gradient, [Product(rows, (left,), (right,)) for rows, left in zip(parts, lefts, strict=True)]
+    return gradient, [Gemm(rows, (left,), (right,)) for rows, left in zip(parts, lefts, strict=True)]

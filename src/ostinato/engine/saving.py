@@ -1,7 +1,7 @@
 """What passes from forward to backward.
 
 In between, a hook may hand back another tensor, a parameter's `data` may be replaced, and a storage may be freed.
-Autograd notices none of that, and kernels and tapes read by address.
+Autograd notices none of that, and kernels and replays read by address.
 """
 
 from collections.abc import Sequence
@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato.checks import ArgumentError, addressable
-from ostinato.engine.call import Saved
-from ostinato.internals import lacks_memory, saved_tensor_hooks
-from ostinato.layer import Layer
-from ostinato.network import Network
+from ostinato.compat.internals import lacks_memory, saved_tensor_hooks
+from ostinato.engine.checks import ArgumentError, addressable
+from ostinato.spec.layer import Layer
+from ostinato.spec.network import Network
 
 Form = tuple[Sequence[int], torch.dtype, torch.device]
 _form_of = attrgetter("shape", "dtype", "device")
@@ -58,9 +57,9 @@ def result_shapes(
     """Of y and the final states, and of the upper layers' inputs and the records."""
     output, layers = (*rows, network.output_size), network.num_layers
     # All layers share the layout of their records.
-    layer = Layer(network.cell, 0, network.hidden_size, network.proj_size, network.directions, dtype, "exact")
+    layer = Layer(network.step, 0, network.directions, dtype, "exact")
     record = (prod(rows), network.directions, layer.record.pitch)
-    return [output, *network.state_result_shapes(rows, state_shape)], [output] * (layers - 1) + [record] * layers
+    return network.result_shapes(rows, state_shape), [output] * (layers - 1) + [record] * layers
 
 
 def readable(tensors: Sequence[Any], forms: Sequence[Any] | None = None) -> list[Any]:
@@ -87,12 +86,6 @@ def _made_readable(tensor: Tensor) -> Tensor:
         if tensor.untyped_storage().nbytes() <= (tensor.storage_offset() + last) * tensor.itemsize:
             raise ArgumentError(f"the memory of a tensor of {_described(_form_of(tensor))} has been freed")
     return addressable(tensor)
-
-
-def saved_from(x: Tensor, made: Sequence[Tensor]) -> Saved:
-    """`made` has the inputs of the upper layers and then the records, which the scans expect aligned as they were."""
-    made, upper = [tensor.clone() if tensor.data_ptr() & 15 else tensor for tensor in made], len(made) // 2
-    return Saved([x, *made[:upper]], made[upper:])
 
 
 def pinned(inputs: Sequence[Any]) -> list[Any]:

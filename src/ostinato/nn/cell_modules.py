@@ -6,15 +6,19 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
-from ostinato import checks
-from ostinato.engine.run import Request
-from ostinato.frames import runs_eagerly, untraced
-from ostinato.internals import is_symbolic, is_transformed
-from ostinato.network import BIAS_KINDS, checked_bias, network_for
-from ostinato.nn.familiar import run_if_familiar
-from ostinato.nn.serving import Prepared, as_fx_leaf, current_weights, route_for, serve
-from ostinato.sequences import Sequences
-from ostinato.tooling.tracing import can_trace, run_traced_step
+from ostinato.compat.dynamo import is_between_graphs, runs_eagerly, untraced
+from ostinato.compat.internals import is_symbolic, is_transformed
+from ostinato.engine import checks
+from ostinato.engine.call import Call
+from ostinato.engine.run import run, run_addressable
+from ostinato.integrations.tracing import can_trace, run_traced_step
+from ostinato.integrations.transforms import run_transformed
+from ostinato.nn.call_cache import CALLS, remember, signature_of
+from ostinato.nn.serving import as_fx_leaf, current_weights, eager_schedule, traced_form
+from ostinato.spec.network import BIAS_KINDS, Network
+from ostinato.spec.options import checked_bias
+from ostinato.spec.sequences import Sequences
+from ostinato.spec.storage import NO_OPTIONS, network_with
 
 
 class _SingleBias(nn.RNNCellBase):
@@ -39,9 +43,8 @@ class CellModule(nn.RNNCellBase):
             return super().forward(input, hx)
         if (is_compiling() or is_symbolic(input)) and can_trace(input):
             weights = [self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh]
-            states = run_traced_step(
-                self._network_arguments(), input, self._unpack_states(hx), [w for w in weights if w is not None]
-            )
+            text, sizes = traced_form(*self._network_arguments())[:2]
+            states = run_traced_step(text, sizes, input, self._unpack_states(hx), [w for w in weights if w is not None])
         else:
             states = self._run_eagerly(input, hx)
         return tuple(states) if len(states) > 1 else states[0]
@@ -49,27 +52,41 @@ class CellModule(nn.RNNCellBase):
     def _network_arguments(self) -> tuple[Any, ...]:
         has_input, has_recurrent = self.bias_ih is not None, self.bias_hh is not None
         bias = has_input if has_input == has_recurrent else "input" if has_input else "recurrent"
-        return self._mode, int(self.input_size), int(self.hidden_size), 1, bias
+        return NO_OPTIONS, self._mode, int(self.input_size), int(self.hidden_size), 1, bias
 
     def _unpack_states(self, hx: Any) -> list[Any]:
         return checks.unpack_states(hx, 2 if self._mode == "LSTM" else 1)
 
     @runs_eagerly
     def _run_eagerly(self, x: Any, hx: Any) -> Any:
-        network = network_for(*self._network_arguments())
-        results = run_if_familiar(self, network, network.weight_kinds[0], "one step", x, hx)
-        return (results or serve(self._prepare(x, hx)))[1:]
+        return self._serve(is_between_graphs(), x, hx)
 
     @untraced
-    def _prepare(self, x: Any, hx: Any) -> Prepared:
-        network, transformed = network_for(*self._network_arguments()), is_transformed()
-        initial, weights = self._unpack_states(hx), current_weights(self, network.weight_kinds[0])
+    def _serve(self, is_compiled: bool, x: Any, hx: Any) -> Any:
+        network, initial = network_with(*self._network_arguments()), self._unpack_states(hx)
+        weights = current_weights(self, network.weight_kinds[0])
+        if call := CALLS.get(signature := signature_of((network, is_compiled), x, initial + weights)):
+            return run_addressable(call, x, initial, weights)[1:]
+        transformed = is_transformed()
+        call, *tensors = self._checked(network, x, initial, weights, transformed, is_compiled)
+        remember(signature, call)
+        return (run_transformed if transformed else run)(call, *tensors)[1:]
+
+    def _checked(
+        self,
+        network: Network,
+        x: Any,
+        initial: list[Any],
+        weights: list[Any],
+        transformed: bool = False,
+        is_compiled: bool = False,
+    ) -> tuple[Call, Any, Any, Any]:
         x, initial, weights = checks.check_tensors(x, initial, weights, (1, 2), network)
         batch_shape = x.shape[:-1]
         checks.check_states(initial, batch_shape, x, network)
         sequences = Sequences.padded(1, batch_shape[0] if batch_shape else 1, False)
-        request = Request(network, sequences, x, initial, weights, batch_shape, returns_output=False)
-        return Prepared(request, route_for(x, network.extension, transformed), transformed)
+        schedule = eager_schedule(network, sequences, x, initial, weights, transformed, is_compiled)
+        return Call(schedule, sequences, batch_shape, returns_output=False), x, initial, weights
 
 
 class LSTMCell(CellModule, nn.LSTMCell, _SingleBias):

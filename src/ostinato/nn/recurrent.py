@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ostinato.cells import Cell
 from ostinato.cells.freezing import freeze, thaw
 from ostinato.cells.tracing import trace
-from ostinato.checks import ArgumentError
-from ostinato.network import Bias
+from ostinato.engine.checks import ArgumentError
 from ostinato.nn.modules import SequenceModule
+from ostinato.spec.network import Bias
 
 
 class Recurrent(SequenceModule):
@@ -21,6 +21,7 @@ class Recurrent(SequenceModule):
     """
 
     _bias_position = 4  # after the mode
+    _cell = "RNN_TANH"  # frozen; this one stands in while `torch.nn` checks the arguments
 
     def __init__(
         self,
@@ -44,21 +45,26 @@ class Recurrent(SequenceModule):
         # torch.nn checks the arguments, but knows only its own cells. On the meta device their weights cost nothing.
         layout = (num_layers, bias, batch_first, dropout, bidirectional)
         super().__init__("RNN_TANH", input_size, hidden_size, *layout, device="meta", **options)
-        self.mode, self._state_count = freeze(cell, hidden_size, dtype or torch.get_default_dtype()), cell.states
-        trace(thaw(self.mode))
+        self._cell, self._state_count = freeze(cell, hidden_size, dtype or torch.get_default_dtype()), cell.states
+        self.mode = "CELL"
+        trace(thaw(self._cell))
         self._create_parameters(device, dtype)
+
+    @property
+    def _network_mode(self) -> str:
+        return self._cell
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         if hasattr(self, "_state_count"):  # torch.nn calls this before there is a cell
-            cell = thaw(self.mode)
+            cell = thaw(self._cell)
             starts = dict(zip(cell.vectors, cell.vector_starts, strict=True))
             for key in self._network().weight_keys:
                 if key.kind in starts:
                     nn.init.constant_(getattr(self, key.name), starts[key.kind])
 
     def extra_repr(self) -> str:
-        return f"{thaw(self.mode).name}, {super().extra_repr()}"
+        return f"{thaw(self._cell).name}, {super().extra_repr()}"
 
     def _unpack_states(self, hx: Any) -> list[Any]:
         if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == self._state_count):

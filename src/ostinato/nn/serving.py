@@ -1,27 +1,21 @@
-"""What the sequence modules and the cells share: finding the weights, and who serves an eager call."""
+"""What the sequence modules and the cells share."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
-from ostinato.choice import current_choice
-from ostinato.engine.native import run_native
-from ostinato.engine.routing import Route, route
-from ostinato.engine.run import Request, run
-from ostinato.frames import is_between_graphs, runs_eagerly
-from ostinato.tooling.transforms import run_transformed
-
-LOOP_WHEN_COMPILED = Route("loop", "PyTorch's operator is never chosen under torch.compile")
-
-
-class Prepared(NamedTuple):
-    request: Request
-    route: Route
-    is_transformed: bool
-    is_transposed: bool = False  # a batch-first input runs time-major
+from ostinato.compat.dynamo import constant
+from ostinato.engine.call import OptionalStates, needs_gradients, schedule_of
+from ostinato.engine.choice import current_choice
+from ostinato.engine.schedule import Schedule
+from ostinato.integrations import operators, transforms
+from ostinato.nn.lowering import sources_of
+from ostinato.spec.network import Network
+from ostinato.spec.sequences import Sequences
+from ostinato.spec.storage import network_text, network_with
 
 
 def current_weights(module: nn.Module, names: Any) -> list[Any]:
@@ -44,17 +38,28 @@ def as_fx_leaf(module: nn.Module, forward: Any, input: Proxy, hx: Any, **options
     return tracer.create_proxy("call_module", name, (input, hx), given)
 
 
-def route_for(x: Tensor, native_obstacle: str, transformed: bool) -> Route:
-    obstacle = "rules for torch.func and forward-mode derivatives" if transformed else native_obstacle
-    return route(current_choice().name, x.device, x.dtype, obstacle)
+@constant
+def traced_form(*arguments: Any) -> tuple[Any, ...]:
+    """What Dynamo needs of `network_with(*arguments)`: the dense form's text, its sources and its masks."""
+    network = network_with(*arguments)
+    masks = network.step.mask_probability("call"), network.cell.masks > 0
+    return network_text(network.dense), network.state_sizes, sources_of(network), *masks
 
 
-@runs_eagerly
-def serve(prepared: Prepared) -> Sequence[Any]:
-    """The output and then the final states."""
-    request, chosen, transformed, _ = prepared
-    if chosen.kind != "native":
-        return run_transformed(request, chosen) if transformed else run(request, chosen)
-    if is_between_graphs() and not chosen.is_forced:
-        return run(request, LOOP_WHEN_COMPILED)
-    return run_native(request, chosen.is_forced)
+def eager_schedule(
+    network: Network,
+    sequences: Sequences,
+    x: Tensor,
+    initial: OptionalStates,
+    weights: Sequence[Tensor],
+    is_transformed: bool,
+    is_compiled: bool,
+) -> Schedule:
+    choice, obstacle = current_choice(), network.extension
+    if is_transformed:
+        obstacle = transforms.OBSTACLE
+    elif sequences.lengths is not None or sequences.resets is not None:
+        obstacle = "resets" if sequences.lengths is None else "lengths"
+    elif is_compiled and choice.name != "native":
+        obstacle = operators.OBSTACLE
+    return schedule_of(network, sequences, x, initial, needs_gradients((*weights, x, *initial)), choice, obstacle)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import ostinato
-from ostinato.accuracy import is_accurate, relative_error
 from ostinato.cli.bench.contenders import Contender, Inputs, build_module
 from ostinato.cli.bench.workloads import Workload
+from ostinato.testing.accuracy import is_accurate, relative_error
 
 # Hidden values that the float64 run may hold, about 5 GB with cuDNN's reserve. Most workloads fit whole.
 CHECKED_VALUES = 2**26

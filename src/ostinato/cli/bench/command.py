@@ -17,7 +17,7 @@ from ostinato.cli.bench.results import Results
 from ostinato.cli.bench.timing import DEFAULT_SECONDS
 from ostinato.cli.bench.workloads import DTYPES, EXTRAS, Workload, draw_sweep, load_workloads
 from ostinato.cli.usage import UsageError, output_path, positive_float, positive_int, writing
-from ostinato.reference import GATES
+from ostinato.testing.reference import GATES
 
 CHART_FORMATS = (".png", ".svg", ".pdf")
 CPU_SWEEP_BUDGET = 0.005
@@ -75,7 +75,7 @@ def run(options: argparse.Namespace) -> int:
         with writing("--markdown", options.markdown):
             options.markdown.write_text(report.markdown(results), encoding="utf-8")
     if options.plot and results.groups():
-        from ostinato.cli.bench.plot import draw  # matplotlib is an extra
+        from ostinato.cli.bench.plot import draw
 
         with writing("--plot", options.plot):
             draw(results, options.plot)

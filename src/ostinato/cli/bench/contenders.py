@@ -112,10 +112,9 @@ def draw_inputs(workload: Workload, device: torch.device | str, seed: int = 0) -
 
 def build_module(library: ModuleType, workload: Workload, like: Tensor) -> torch.nn.RNNBase:
     """The workload's module from `ostinato` or `torch.nn`, with the device and dtype of `like`."""
-    kind, options = {
-        "lstm": (library.LSTM, {"proj_size": workload.proj}),
-        "gru": (library.GRU, {}),
-    }.get(workload.cell, (library.RNN, {"nonlinearity": workload.cell}))
+    kind, options = {"lstm": (library.LSTM, {"proj_size": workload.proj}), "gru": (library.GRU, {})}.get(
+        workload.cell, (library.RNN, {"nonlinearity": workload.cell})
+    )
     return kind(
         workload.input,
         workload.hidden,

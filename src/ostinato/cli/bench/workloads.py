@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ostinato.reference import GATES
+from ostinato.testing.reference import GATES
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float64}
 EXTRAS = {

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ostinato import phases
-from ostinato.choice import algorithm
 from ostinato.cli.driver.data import Data
 from ostinato.cli.driver.flags import Job
 from ostinato.cli.driver.memory import require_room
 from ostinato.cli.driver.timing import Result, Timing, timed
 from ostinato.cli.driver.verification import Comparison, compare, expected_results
 from ostinato.cli.usage import UsageError, writing
+from ostinato.engine.choice import algorithm
 
 PADDING_VALUE = -1.0  # MIOpenDriver's
 ORACLE_DUMPS = {"forward": ("y", "fwd_out"), "data": ("dx", "bwd_din"), "weights": ("dw", "bwd_dwei")}

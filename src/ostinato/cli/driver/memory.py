@@ -10,7 +10,7 @@ from ostinato import phases
 from ostinato.cli.driver.flags import Job
 from ostinato.cli.driver.verification import part_count
 from ostinato.cli.usage import UsageError
-from ostinato.sequences import MAX_ROWS
+from ostinato.spec.sequences import MAX_ROWS
 
 BYTES_PER_LENGTH = 24  # an int64, and the copies made while it is checked
 VAST_BATCH = 2**20  # whose lengths are too costly to build for a job that cannot fit

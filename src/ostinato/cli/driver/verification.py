@@ -10,10 +10,10 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from ostinato import reference
 from ostinato.cli.driver.data import Data
 from ostinato.cli.driver.flags import Job
-from ostinato.interop.flat import flatten_weights, pieces_of
+from ostinato.phases.flat import flatten_weights, pieces_of
+from ostinato.testing import reference
 
 RESULTS = {"forward": ("y", "hy", "cy"), "data": ("dx", "dhx", "dcx"), "weights": ("dw",)}
 # What MIOpenDriver prints on success and on failure, spelling included, since scripts search for it.

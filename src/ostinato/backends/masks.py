@@ -1,0 +1,54 @@
+"""The dropout mask between layers: a function of (seed, layer, step, the caller's row, unit) and nothing else.
+
+The two functions use only integer operators on 64-bit values, so PyTorch and Triton both run them as they stand.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ostinato.spec.sequences import Sequences
+
+Operand: TypeAlias = Any  # quoted below, because Triton would evaluate the annotation
+
+
+def mix(bits: "Operand") -> "Operand":
+    """A bijection of 32-bit values. The factors are below 2^31, so that no product overflows."""
+    bits = bits & 0xFFFFFFFF
+    bits = (bits ^ (bits >> 16)) * 0x7FEB352D & 0xFFFFFFFF
+    bits = (bits ^ (bits >> 15)) * 0x31848BAB & 0xFFFFFFFF
+    return bits ^ (bits >> 16)
+
+
+def mask_bits(
+    mix: "Operand", seed: "Operand", layer: "Operand", step: "Operand", row: "Operand", unit: "Operand"
+) -> "Operand":
+    """An element is kept if these bits are at least `round(p * 2**32)`."""
+    return mix(mix(mix(mix(mix(seed ^ layer) + step) ^ (seed >> 32)) + row) ^ unit)
+
+
+class Dropout(NamedTuple):
+    """One call's masks. The seed is a device tensor, so that a replayed graph draws fresh ones."""
+
+    probability: float
+    seed: Tensor
+    coordinates: tuple[Tensor, Tensor]  # each row's step, and its sequence's place in the caller's batch
+
+    @classmethod
+    def over(cls, sequences: Sequences, probability: float, seed: Tensor) -> "Dropout":
+        step, sequence = sequences.coordinates(seed.device)
+        caller_rows = sequences.caller_rows
+        return cls(probability, seed, (step, sequence if caller_rows is None else caller_rows[sequence]))
+
+    @staticmethod
+    def draw_seed(where: torch.device) -> Tensor:
+        return torch.randint(2**62, (1,), device=where)
+
+    @property
+    def threshold(self) -> int:
+        return round(self.probability * 2**32)
+
+    @property
+    def scale(self) -> float:
+        return 1 / (1 - self.probability) if self.probability < 1 else 0.0

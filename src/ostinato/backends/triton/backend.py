@@ -1,0 +1,62 @@
+"""The back end of GPU kernels."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ostinato.backends import blas
+from ostinato.backends.gemm import ColumnSum, Form, Gemm
+from ostinato.backends.interface import Backend, Plan, Scan
+from ostinato.backends.masks import Dropout
+from ostinato.backends.problem import Problem
+from ostinato.backends.triton.device import Device
+from ostinato.backends.triton.dropout import drop_in_place
+from ostinato.backends.triton.families import FAMILIES, ranked_plans
+from ostinato.backends.triton.gemm.dispatch import multiply_all
+from ostinato.backends.triton.overlap import best_chunks
+from ostinato.spec.layer import Layer, Precision
+from ostinato.spec.sequences import Rows
+
+
+@dataclass(frozen=True)
+class TritonBackend(Backend):
+    replays = True
+
+    device: Device
+    _refusing: set[Hashable] = field(default_factory=set, compare=False)
+
+    def precision(self, dtype: torch.dtype, where: torch.device) -> Precision:
+        return blas.precision_of(dtype, where.type == "cuda" or self.device.platform != "interpreter")
+
+    def plans(self, problem: Problem) -> list[Plan]:
+        return ranked_plans(problem, self.device)
+
+    def scan(self, layer: Layer, problem: Problem, plan: Plan) -> Scan:
+        return FAMILIES[type(plan)].scan(layer, problem, plan, self.device)
+
+    def multiply(self, gemms: Sequence[Gemm], form: Form, precision: Precision, sums: Sequence[ColumnSum] = ()) -> None:
+        multiply_all(gemms, form, precision, self.device, sums)
+
+    def drop(self, data: Tensor, dropout: Dropout, layer: int, rows: Rows | None = None) -> Tensor:
+        drop_in_place(data, rows or Rows(0, len(dropout.coordinates[0])), dropout, layer, self.device)
+        return data
+
+    def overlap_chunks(
+        self,
+        alone: Sequence[tuple[Problem, Plan]],
+        stacked: Callable[[], tuple[Problem, Plan]],
+        steps: int,
+        trains: bool,
+    ) -> int:
+        return best_chunks(alone, stacked, steps, trains, self.device)
+
+    def context(self, like: Tensor, is_refusing: bool = False) -> Hashable:
+        """A stream belongs to one context, and so stands for it."""
+        if not (self._refusing or is_refusing):
+            return None
+        stream = self.device.driver.stream_identity(like.get_device())
+        if is_refusing:
+            self._refusing.add(stream)
+        return stream if stream in self._refusing else None

@@ -1,0 +1,1 @@
+"""Helpers that the kernels share: PTX, arithmetic and scaling."""

@@ -1,0 +1,43 @@
+"""What jit functions pass around. Triton evaluates their annotations, and accepts only its own classes there.
+
+A tuple that mixes tuples with single values must end with a single value: Triton 3.6 otherwise loses its type.
+A constant flag joins run-time arithmetic as `FLAG * 1`, which makes it an integer and not a one-bit value.
+"""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+
+from ostinato.spec.sizes import SECTION_ALIGNMENT
+
+SECTION = tl.constexpr(SECTION_ALIGNMENT)
+
+Value: TypeAlias = tl.tensor  # also a pointer or a scalar
+Values: TypeAlias = tl.tuple
+Fields: TypeAlias = tl.tuple  # a named tuple from the host, such as `KernelArgs`
+
+
+@triton.jit
+def pairwise_sum(terms: Values) -> Value:
+    if len(terms) == 1:
+        total = terms[0]
+    else:
+        total = pairwise_sum(terms[: len(terms) // 2]) + pairwise_sum(terms[len(terms) // 2 :])
+    return total
+
+
+@triton.jit
+def aligned(size: Value, ALIGNMENT: tl.constexpr) -> Value:
+    """Shows the compiler that a size is a multiple of the alignment, so that it moves vectors."""
+    return size // ALIGNMENT * ALIGNMENT
+
+
+@triton.jit
+def split_columns(sums: Value, COUNT: tl.constexpr) -> Values:
+    if COUNT == 1:
+        parts = (sums,)
+    else:
+        first, second = tl.split(tl.permute(tl.reshape(sums, (sums.shape[0], 2, sums.shape[1] // 2)), (0, 2, 1)))
+        parts = split_columns(first, COUNT // 2) + split_columns(second, COUNT // 2)
+    return parts

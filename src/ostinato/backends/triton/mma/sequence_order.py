@@ -1,0 +1,60 @@
+"""Which sequences a team's tiles hold.
+
+With `lengths`, teams that run in several waves take the sequences longest first, so that the later teams end early.
+Each tile then keeps its sequences' numbers in shared memory.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ostinato.backends.triton.language import ptx
+from ostinato.backends.triton.language.values import Fields, Value
+from ostinato.backends.triton.mma.block import Block, tile_memory
+from ostinato.backends.triton.mma.lanes import own_row, tile_indices
+from ostinato.backends.triton.runtime.launch import block_barrier
+from ostinato.backends.triton.step.ragged import length_of
+
+
+@gluon.jit
+def _position(args: Fields, tiling: Fields, tile: Value, row: Value) -> Value:
+    """Idle rows get one past the batch."""
+    position = (gl.program_id(1) * tiling.tiles + tile) * tiling.tile_rows + row
+    return gl.where(row < tiling.tile_rows, position, args.batch)
+
+
+@gluon.jit
+def _entry(tile: Value, row: Value, GEOMETRY: gl.constexpr) -> Value:
+    return tile_memory(tile, GEOMETRY) + GEOMETRY.tile_order_offset + row * 4
+
+
+@gluon.jit
+def load_sequence_order(args: Fields, tiling: Fields, order: Value, GEOMETRY: gl.constexpr) -> Value:
+    """The length of the team's longest sequence. All warps of the block call this."""
+    lane = ptx.thread_index() % 32
+    longest = gl.to_tensor(0)
+    for first in range(0, tiling.tiles, 4):
+        tile, row = gl.minimum(first + lane // 8, tiling.tiles - 1), lane % 8
+        sequence = _position(args, tiling, tile, row)
+        if order is not None:
+            is_listed = (sequence < args.batch) & (tiling.is_ordered != 0)
+            sequence = gl.where(is_listed, gl.load(order + sequence, is_listed, 0).to(gl.int32), sequence)
+            is_writer = (ptx.thread_index() < 32) & (first + lane // 8 < tiling.tiles)
+            ptx.store_shared(_entry(tile, row, GEOMETRY), (sequence,), is_writer)
+        longest = gl.maximum(longest, length_of(args, sequence))
+    block_barrier()
+    return ptx.max_in_warp(longest)
+
+
+@gluon.jit
+def sequence_of(args: Fields, block: Block, tile: Value, row: Value, CONFIG: gl.constexpr) -> Value:
+    """`row` is each thread's own, as a scalar or in a column."""
+    if args.lengths is not None and CONFIG.stage.ends_early:
+        sequence = row * 0 + ptx.load_shared(_entry(tile, own_row(), CONFIG.geometry), 1, gl.int32)[0]
+    else:
+        sequence = _position(args, block, tile, row)
+    return sequence
+
+
+@gluon.jit
+def sequences_of(args: Fields, block: Block, tile: Value, PER_LANE: gl.constexpr, CONFIG: gl.constexpr) -> Value:
+    return sequence_of(args, block, tile, tile_indices(PER_LANE)[0], CONFIG)

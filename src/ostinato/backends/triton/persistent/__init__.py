@@ -1,0 +1,1 @@
+"""The persistent scan in plain Triton, for any GPU and the interpreter."""

@@ -1,0 +1,76 @@
+"""All that a kernel asks of a real GPU. Triton has no call for clusters, so those go to the CUDA driver."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from triton.runtime.errors import OutOfResources
+
+from ostinato.compat.internals import current_stream
+from ostinato.errors import DoesNotFitError
+
+
+class Loaded(NamedTuple):
+    run: Callable[..., Any]  # (*grid, stream, *handles, *arguments)
+    handles: tuple[Any, ...]
+    resident_blocks: int
+    compiled: Any
+
+
+class Driver:
+    """A test gives a `Device` its own."""
+
+    stream = staticmethod(current_stream)
+
+    def stream_identity(self, gpu: int) -> int:
+        """Unlike its handle, this differs between contexts' default streams, and is never used again."""
+        from cuda.bindings import driver
+
+        return int(_checked(driver.cuStreamGetId(driver.CUstream(self.stream(gpu))))[0])
+
+    def load(self, kernel: Any, arguments: tuple[Any, ...]) -> Loaded:
+        compiled, cluster = kernel.compile(arguments), kernel.cluster
+        try:
+            run = compiled.run  # reading it loads the kernel
+        except OutOfResources as error:
+            raise DoesNotFitError(str(error)) from error
+        resident_blocks = kernel.device.processors  # a kernel that loads fits once on every processor
+        if cluster > 1:
+            resident_blocks = cluster * resident_clusters(compiled, cluster, compiled.metadata.shared)
+            if not resident_blocks:
+                raise DoesNotFitError(f"the device cannot hold a cluster of {cluster} blocks")
+            # Triton's own num_ctas changes what a program means; this leaves the kernel written for one block.
+            _set_attributes(
+                compiled, REQUIRED_CLUSTER_WIDTH=cluster, REQUIRED_CLUSTER_HEIGHT=1, REQUIRED_CLUSTER_DEPTH=1
+            )
+        return Loaded(run, (compiled.function, compiled.packed_metadata, None, None, None), resident_blocks, compiled)
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0] != 0:
+        raise RuntimeError(f"the CUDA driver returned {result[0]!r}")
+    return result[1:]
+
+
+def _set_attributes(compiled: Any, **values: int) -> None:
+    from cuda.bindings import driver
+
+    for name, value in values.items():
+        attribute = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+        _checked(driver.cuFuncSetAttribute(driver.CUfunction(compiled.function), attribute, value))
+
+
+def resident_clusters(compiled: Any, width: int, shared_bytes: int) -> int:
+    """Ask the driver how many clusters of a loaded kernel it keeps on the device at once."""
+    from cuda.bindings import driver
+
+    _set_attributes(compiled, NON_PORTABLE_CLUSTER_SIZE_ALLOWED=1, MAX_DYNAMIC_SHARED_SIZE_BYTES=shared_bytes)
+    cluster = driver.CUlaunchAttribute()
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = width, 1, 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = width, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = 32 * compiled.metadata.num_warps, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.attrs, config.numAttrs = [cluster], 1
+    status, count = driver.cuOccupancyMaxActiveClusters(driver.CUfunction(compiled.function), config)
+    return 0 if status == driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE else int(_checked((status, count))[0])

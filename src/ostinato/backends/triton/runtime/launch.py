@@ -1,0 +1,158 @@
+"""Compiling and launching, with every question about Triton's version."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+
+from ostinato.backends.replay import Fresh, call_with_tensors, current_recorder
+from ostinato.backends.triton.device import Device
+from ostinato.backends.triton.runtime.constants import Constants, Constexprs
+from ostinato.backends.triton.runtime.driver import Loaded
+from ostinato.errors import DoesNotFitError, NotResidentError
+
+block_barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # renamed in Triton 3.7
+
+# The driver's words for a grid that cannot be resident at once. Triton passes on no error code.
+REFUSALS = ("too many blocks in cooperative launch", "cluster misconfiguration")
+
+Grid = tuple[int, int, int]
+
+POINTER_TYPES = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int64: "*i64",
+    torch.int32: "*i32",
+    torch.bool: "*u8",
+}
+
+# Triton sets its driver up and builds its launchers without a lock.
+_LOADING = threading.Lock()
+# Triton 3.8 unloads a kernel that is collected, but replays and CUDA graphs keep only its handle. And of two threads
+# that miss a cache together, one gets a `Kernel` that the cache does not keep.
+_loaded: list[Any] = []
+
+
+class Kernel:
+    """A jit function `(*arguments, constants)`, compiled once for each pattern of its arguments.
+
+    Arguments are tensors, 32-bit integers, floats, None, and tuples of these. No integer is specialised on, so
+    batch and length never cause a compilation.
+    """
+
+    def __init__(self, function: Any, constants: Constants, device: Device, cluster: int = 1, **options: Any) -> None:
+        self.function = function
+        self.constants = constants
+        self.device = device
+        self.cluster = cluster
+        self.options = {"enable_fp_fusion": True, **options}
+        self.is_cooperative = options.get("launch_cooperative_grid", False)
+        self._variants: dict[tuple[Any, ...], Loaded] = {}
+
+    def __call__(self, grid: Grid, where: torch.device, *arguments: Any) -> None:
+        self.bind(grid, where, arguments)()
+
+    def bind(
+        self, grid: Grid, where: torch.device, arguments: tuple[Any, ...], last: tuple[Any, ...] = ()
+    ) -> Callable[..., Any]:
+        """A function that launches on the current stream, given last arguments like `last`, which hold no tensors.
+
+        Tensors on the meta device get only the compilation and its checks.
+        """
+        is_rehearsal = where.type == "meta"
+        if self.device.platform == "interpreter":
+            interpret = _skip if is_rehearsal else self.function[grid]
+            return lambda *last: call_with_tensors(interpret, (*arguments, *last, self.constants))
+        pattern: list[Any] = [None if is_rehearsal else where.index]
+        values = _to_addresses(arguments, pattern)
+        key = tuple(pattern)
+        run, handles, resident_blocks, _ = self._variants.get(key) or self._new_variant(key, (*arguments, *last))
+        if self.is_cooperative and grid[0] * grid[1] * grid[2] > resident_blocks:
+            raise DoesNotFitError(f"the device keeps only {resident_blocks} of its blocks resident")
+        if is_rehearsal:
+            return _skip
+        stream, recorder = Fresh(self.device.driver.stream, where.index), current_recorder()
+        run = partial(_run_if_resident, run) if self.is_cooperative or self.cluster > 1 else run
+        stream_now = stream()
+
+        def launch(*last: Any) -> None:
+            run(*grid, stream_now, *handles, *values, *last, None)
+            if recorder:
+                recorder.note(run, (*grid, stream, *handles, *arguments, *last, None))
+
+        return launch
+
+    def _new_variant(self, key: tuple[Any, ...], arguments: tuple[Any, ...]) -> Loaded:
+        with _LOADING:
+            if key not in self._variants:
+                self._variants[key] = self.device.driver.load(self, arguments)
+                _loaded.append(self._variants[key])
+        return self._variants[key]
+
+    def compile(self, arguments: Sequence[Any]) -> Any:
+        """Compile for the device's architecture, which needs no GPU."""
+        constants: dict[tuple[int, ...], Any] = {(len(arguments),): Constexprs(self.constants)}
+        attributes: dict[tuple[int, ...], Any] = {}
+
+        def type_of(value: Any, path: tuple[int, ...]) -> Any:
+            if isinstance(value, tuple):
+                types = [type_of(item, (*path, index)) for index, item in enumerate(value)]
+                return value._make(types) if hasattr(value, "_make") else tuple(types)
+            if value is None:
+                constants[path] = None
+                return "constexpr"
+            if not isinstance(value, Tensor):
+                return "fp32" if isinstance(value, float) else "i32"
+            if value.data_ptr() % 16 == 0:
+                attributes[path] = [["tt.divisibility", 16]]
+            return POINTER_TYPES[value.dtype]
+
+        signature = dict(zip(self.function.arg_names, (*type_of(tuple(arguments), ()), "constexpr"), strict=True))
+        source = (GluonASTSource if self.function.is_gluon() else ASTSource)(
+            self.function, signature, constants, attributes
+        )
+        # Triton's own key depends on what the process has compiled before. The constants' repr covers the source.
+        facts = f"{self.function.__module__}.{self.function.__name__} {signature} {attributes} {self.constants}"
+        source.hash = hashlib.sha256(facts.encode()).hexdigest
+        target = GPUTarget(self.device.platform, self.device.arch, self.device.warp_lanes)
+        return triton.compile(source, target, self.options)
+
+
+def _run_if_resident(run: Callable[..., Any], *arguments: Any) -> None:
+    """A context may own only some of the processors, which only a launch finds out."""
+    try:
+        run(*arguments)
+    except RuntimeError as error:
+        if any(refusal in str(error) for refusal in REFUSALS):
+            raise NotResidentError(str(error)) from error
+        raise
+
+
+def _skip(*arguments: Any) -> None:
+    """The launch of a rehearsal."""
+
+
+def _to_addresses(arguments: tuple[Any, ...], pattern: list[Any]) -> tuple[Any, ...]:
+    """Replace tensors by their addresses, and append to `pattern` what a compilation would depend on."""
+    values = []
+    for value in arguments:
+        if value is None:
+            pattern.append(None)
+        elif isinstance(value, tuple):
+            pattern.append(len(value))
+            value = _to_addresses(value, pattern)
+        elif not isinstance(value, (int, float)):
+            dtype, value = value.dtype, value.data_ptr()
+            pattern.append((dtype,) if value & 15 else dtype)
+        values.append(value)
+    return tuple(values)

@@ -1,0 +1,47 @@
+"""Finding a device's facts."""
+
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+
+from ostinato.backends import blas
+from ostinato.backends.triton.device import Device
+from ostinato.backends.triton.mma.teams import MAX_CLUSTER
+from ostinato.backends.triton.runtime import interpreter
+from ostinato.backends.triton.runtime.constants import Constants
+from ostinato.backends.triton.runtime.driver import resident_clusters
+from ostinato.backends.triton.runtime.launch import Kernel
+from ostinato.cells import LSTM
+from ostinato.cells.tracing import trace
+
+INTERPRETING = bool(interpreter.INTERPRETING)
+INTERPRETER = Device.of("interpreter", "cpu", 132, 227 * 1024)
+
+
+@triton.jit
+def _probe(CONSTANTS: tl.constexpr) -> None:
+    pass
+
+
+def gpu_facts(index: int) -> Device:
+    """It tries each part of the toolchain, so that a missing one raises here and not in the middle of a call."""
+    trace(LSTM)
+    with torch.cuda.device(index):
+        target = triton.runtime.driver.active.get_current_target()
+        properties = triton.runtime.driver.active.utils.get_device_properties(index)
+        device = Device.of(
+            target.backend, target.arch, properties["multiprocessor_count"], properties["max_shared_mem"]
+        )
+        kernel = Kernel(_probe, Constants(), device, num_warps=8)
+        kernel((0, 1, 1), torch.device("cuda", index))  # an empty grid goes as far as Triton's launcher
+        if device.platform == "cuda":
+            blas._cublas()
+        if not device.has_wgmma:
+            return device
+        # Clusters cannot span groups of processors, whose sizes differ from chip to chip: only the driver knows.
+        probe = kernel.compile(())
+        probe.run  # noqa: B018 (reading it loads the kernel)
+        counts = tuple(resident_clusters(probe, width, device.shared_bytes) for width in range(1, MAX_CLUSTER + 1))
+        return replace(device, resident_clusters=counts)

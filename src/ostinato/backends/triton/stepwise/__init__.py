@@ -1,0 +1,1 @@
+"""The scan that launches a plain-Triton kernel for each step."""

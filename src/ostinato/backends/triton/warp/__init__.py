@@ -1,0 +1,1 @@
+"""The scan for tiny layers, whose weights one warp holds."""

@@ -1,0 +1,140 @@
+"""PyTorch's private names, which a new release may move. `dynamo.py` has Dynamo's.
+
+Each is looked up once. One that is gone gives way to a slower substitute, or to an error in the feature that needs it.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pkgutil import resolve_name
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ostinato.compat.dynamo import untraced
+from ostinato.errors import UnsupportedError
+
+
+def _find(name: str, otherwise: Any = None) -> Any:
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+def _require(name: str, feature: str) -> Any:
+    def refuse(*arguments: Any, **options: Any) -> NoReturn:
+        raise UnsupportedError(f"PyTorch {torch.__version__} lacks {name}, which ostinato needs for {feature}")
+
+    return _find(name, refuse)
+
+
+@contextmanager
+def _public_autocast_off() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
+def _public_precision(backend: str, operation: str) -> str:
+    backends: Any = torch.backends
+    return (backends.cudnn.rnn if operation == "rnn" else backends.cuda.matmul).fp32_precision
+
+
+# The public ways cost the host more in every call.
+autocast_off = _find("torch._C:_DisableAutocast", _public_autocast_off)
+is_jit_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
+current_gpu = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)
+current_stream = _find("torch._C:_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
+_precision = _find("torch._C:_get_fp32_precision_getter", _public_precision)
+
+# Without these, the answer that is always safe.
+is_any_autocast_on = _find("torch._C:_is_any_autocast_enabled", lambda: True)
+backward_keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph", lambda: True)
+dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack", lambda: 1)
+_dispatch_mode = _find("torch._C:_get_dispatch_mode", lambda key: True)
+_SYMBOLIC_MODES = [_find(f"torch._C:_TorchDispatchModeKey.{key}") for key in ("FAKE", "PROXY")]
+
+# Without these, a transform's tensors and fake ones are refused when a kernel asks for their address.
+_are_transforms_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
+_FakeTensor = _find("torch._subclasses:FakeTensor")
+
+# Without this, PyTorch's operator is as exposed to a hook as it is in `torch.nn`.
+saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_is_tracing: None)
+
+assert_on_device = _require("torch:_assert_async", "lengths on a GPU")
+add_each = _require("torch:_foreach_add_", "accumulating gradients")
+copy_each = _require("torch:_foreach_copy_", "writing gradients to `out`")
+dispatch_modes_off = _require("torch._C:_DisableTorchDispatch", "Triton's interpreter")
+_is_forward_grad_enabled = _require("torch._C:_is_fwd_grad_enabled", "a cell of your own")
+
+# A dispatch mode saves and restores process-wide flags, so those of two threads must not overlap.
+DISPATCH_MODE_LOCK = threading.RLock()
+_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
+_Mode: Any = _find(_MODE) or type("Missing", (), {"__init__": _require(_MODE, "its own algorithms")})
+
+
+class DispatchMode(_Mode):
+    """Enter it under `DISPATCH_MODE_LOCK`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping would import Dynamo, which takes seconds
+
+
+def allows_tf32(operation: str) -> bool:
+    """For "rnn" or "matmul". It is what `fp32_precision` reads, and the older `allow_tf32` sets it too."""
+    return _precision("cuda", operation) == "tf32"
+
+
+def is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag  # Dynamo 2.11 takes is_exporting() for true under torch.compile too
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def lacks_memory(tensor: Tensor) -> bool:
+    """True of a wrapper subclass and of autograd's symbolic zeros. Their address is null."""
+    return tensor._python_dispatch or tensor._is_zerotensor()  # type: ignore[attr-defined]
+
+
+if not hasattr(torch.compiler, "_is_exporting_flag"):
+    is_exporting = torch.compiler.is_exporting
+
+if not hasattr(forward_ad, "_current_level"):
+
+    def is_forward_mode() -> bool:
+        probe = torch.empty(0)
+        return forward_ad.unpack_dual(probe).primal is not probe
+
+
+if not (hasattr(Tensor, "_python_dispatch") and hasattr(Tensor, "_is_zerotensor")):
+
+    def lacks_memory(tensor: Tensor) -> bool:
+        return tensor.numel() > 0 and not tensor.is_meta and not tensor.data_ptr()
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """It counts in-place changes, except those of an inference tensor."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def is_in_custom_function() -> bool:
+    """An `autograd.Function` turns forward-mode derivatives off while it runs, which `no_grad` does not."""
+    return not (_is_forward_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is active."""
+    return _are_transforms_active() or is_forward_mode()
+
+
+@untraced
+def is_symbolic(x: Any) -> bool:
+    """Whether `make_fx` or fake tensors are following the call. They cannot see a launch."""
+    if dispatch_mode_count() and any(key is None or _dispatch_mode(key) is not None for key in _SYMBOLIC_MODES):
+        return True
+    return type(x) is _FakeTensor

@@ -1,0 +1,58 @@
+"""Calls that have passed the checks, found again by what their tensors are like.
+
+For one step of a small batch, checking and planning take longer than the kernel does.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato.compat.internals import (
+    allows_tf32,
+    current_gpu,
+    is_any_autocast_on,
+    is_jit_tracing,
+    is_transformed,
+    lacks_memory,
+)
+from ostinato.engine import checks
+from ostinato.engine.call import Call
+from ostinato.engine.choice import current_choice
+
+MAX_SIGNATURES = 4096
+
+CALLS: dict[Hashable, Call] = {}
+
+
+def signature_of(settings: Hashable, x: Any, others: Sequence[Any]) -> tuple[Any, ...] | None:
+    """`settings` are whatever else decides the call. None if the tensors need more than `run_addressable` does."""
+    if type(x) is not Tensor or is_transformed() or is_any_autocast_on() or is_jit_tracing():
+        return None
+    if x.is_cuda and x.get_device() != current_gpu():
+        return None
+    try:
+        kinds = [
+            t if t is None else (t.shape, t.dtype, t.device, t.requires_grad, t.is_contiguous() and not lacks_memory(t))
+            for t in (x, *others)
+        ]
+    except AttributeError:  # the checks will name it
+        return None
+    return settings, current_choice(), x.is_cuda and allows_tf32("rnn"), torch.is_grad_enabled(), *kinds
+
+
+def remember(signature: tuple[Any, ...] | None, call: Call) -> None:
+    """It keeps no tensor."""
+    if signature is None or call.schedule.route.is_native or not call.sequences.rows:
+        return
+    if all(kind is None or kind[-1] for kind in signature[4:]):
+        if len(CALLS) >= MAX_SIGNATURES:
+            CALLS.clear()
+        CALLS[signature] = call._replace(sequences=call.sequences._replace(lengths=None, resets=None))
+
+
+def with_masks(call: Call, x: Tensor, lengths: Any, resets: Any) -> Call:
+    """Their values differ from call to call, so they are checked each time."""
+    lengths, resets = checks.checked_masks(lengths, resets, call.sequences.steps, call.state_shape[1:], x)
+    return call._replace(sequences=call.sequences._replace(lengths=lengths, resets=resets))

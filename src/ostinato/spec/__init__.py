@@ -1,0 +1,1 @@
+"""What a network is, apart from its weights and from how it runs."""
