@@ -24,7 +24,7 @@ from ostinato.spec.options import network_for
 from ostinato.spec.sequences import Sequences
 from planner.timings import FORMS, Job
 
-LAYERS, BATCHES, LEADING, LEAST_HOPELESS = 36, 5, 3, 3.0
+LAYERS, BATCHES, LEADING, LEAST_HOPELESS = 28, 5, 3, 3.0
 MAX_GATE_VALUES = 2**28
 
 
