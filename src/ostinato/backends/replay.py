@@ -34,6 +34,12 @@ class _Origin(NamedTuple):
     is_whole: bool = True
 
 
+class Replay(NamedTuple):
+    run: Any  # returns NotImplemented for arguments unlike the recorded ones
+    accepts: Any  # whether it would not
+    run_unchecked: Any  # takes the tensors alone, from a caller that knows them to be alike
+
+
 class Recorder(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -58,7 +64,9 @@ class Recorder(DispatchMode):
         self.origins[alias] = _Origin(variable)
         self.originals[alias] = value
         self.guards.append(f"({variable} := {path}) is not None and {variable}.shape == {tuple(value.shape)}")
-        self.guards.append(f"({variable}_at := {variable}.data_ptr()) & 15 == {value.data_ptr() & 15}")
+        # Null is the address of a tensor without memory.
+        address = f"({variable}_at := {variable}.data_ptr())"
+        self.guards.append(f"{address} & 15 == {value.data_ptr() & 15} and ({variable}_at or {not value.data_ptr()})")
         return alias
 
     def restore(self, value: Any) -> Any:
@@ -89,6 +97,9 @@ class Recorder(DispatchMode):
         if operation in ALLOCATIONS and result.is_contiguous():
             place = f"dtype={self._constant(result.dtype)}, device={self._constant(result.device)}"
             call = f"empty(*{tuple(result.shape) or ((),)}, {place})"  # twice as quick as passing a tuple
+            like = (own for own in self.originals if (own.dtype, own.device) == (result.dtype, result.device))
+            if result.dim() and (given := next(like, None)) is not None:  # and this is quicker still
+                call = f"{self.origins[given].variable}.new_empty{tuple(result.shape)}"
         else:
             keywords = "".join(
                 f", {name}={self._source(value, self._tensor)}" for name, value in (kwargs or {}).items()
@@ -104,19 +115,24 @@ class Recorder(DispatchMode):
         self.lines.append(f"{', '.join(variables)} = {call}{addresses}")
         return result
 
-    def finish(self, result: Any) -> Callable[..., Any] | None:
-        """The replay, which returns NotImplemented for arguments unlike the recorded ones."""
+    def finish(self, result: Any) -> Replay | None:
         returned = self._source(result, self._tensor)
         if not self.is_faithful or len(self.lines) > MAX_LINES:
             return None
+        given = [self.origins[alias].variable for alias in self.originals]
+        addresses = " and ".join(f"({variable}_at := {variable}.data_ptr())" for variable in given) or "True"
         body = [
-            f"if not ({' and '.join(self.guards)}): return NotImplemented",
             *(f"{variable} = {call}" for variable, call in self.fresh.values()),
             *self._freeing_lines(),
             f"return {returned}",
         ]
-        exec("def replay(*arguments):\n    " + "\n    ".join(body), self.constants)
-        return self.constants["replay"]
+        for head in (
+            ("def run(*arguments):", f"if not ({' and '.join(self.guards)}): return NotImplemented"),
+            (f"def run_unchecked({', '.join(given)}):", f"if not ({addresses}): return None"),
+        ):
+            exec("\n    ".join([*head, *body]), self.constants)
+        exec(f"def accepts(*arguments): return {' and '.join(self.guards)}", self.constants)
+        return Replay(*map(self.constants.get, Replay._fields))
 
     def _freeing_lines(self) -> Iterator[str]:
         for number, line in enumerate(self.lines):
@@ -207,7 +223,7 @@ class Replays:
     """The replays of one function, whose tensor arguments are contiguous and always of one dtype and device."""
 
     def __init__(self) -> None:
-        self.replays: list[Callable[..., Any]] = []
+        self.replays: list[Replay] = []
         self.plain_runs = 0
         self.recordings = 0
         self.last_kind: object = None
@@ -215,7 +231,7 @@ class Replays:
     def run(self, function: Callable[..., Any], *arguments: Any, kind: object = None) -> Any:
         """`kind` is what may differ in every call. Only one that has come several times running is recorded."""
         for replay in self.replays:
-            if (result := replay(*arguments)) is not NotImplemented:
+            if (result := replay.run(*arguments)) is not NotImplemented:
                 return result
         self.plain_runs, self.last_kind = 1 + (self.plain_runs if kind == self.last_kind else 0), kind
         if self.plain_runs <= RUNS_BEFORE_RECORDING or self.recordings >= MAX_REPLAYS:

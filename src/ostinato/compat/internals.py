@@ -60,6 +60,9 @@ _SYMBOLIC_MODES = [_find(f"torch._C:_TorchDispatchModeKey.{key}") for key in ("F
 _are_transforms_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 _FakeTensor = _find("torch._subclasses:FakeTensor")
 
+# Without this, a repeated call on a CPU takes some microseconds longer.
+TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards")
+
 # Without this, PyTorch's operator is as exposed to a hook as it is in `torch.nn`.
 saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_is_tracing: None)
 

@@ -27,7 +27,7 @@ def split_inputs(network: Network, inputs: Tensors) -> tuple[Tensor, Tensors, Te
 def forward(call: Call, inputs: Tensors) -> tuple[Tensors, Tensors]:
     """The results, and what it made for backward."""
     y, final, saved = phases.forward(call, *split_inputs(call.schedule.network, inputs))
-    return (y, *final), saved.made
+    return (y, *final), saved.made if saved else ()
 
 
 def gradients(

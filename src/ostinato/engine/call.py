@@ -58,9 +58,10 @@ def schedule_of(
     trains: bool,
     choice: Choice,
     obstacle: str,
+    kernel_obstacle: str = "",
 ) -> Schedule:
     """`obstacle` says what keeps PyTorch's operator from the call, if anything."""
-    chosen = route(choice, x.device, x.dtype, obstacle)
+    chosen = route(choice, x.device, x.dtype, obstacle, torch.get_num_threads(), kernel_obstacle)
     sizes, variant = (sequences.steps, sequences.batch), (sequences.resets is None, initial[0] is None)
     precision = chosen.backend.precision(x.dtype, x.device)
     return schedule_for(network, x.dtype, precision, *sizes, sequences.layout, trains, chosen, choice, variant)

@@ -50,8 +50,8 @@ def chosen(choice: Choice) -> Iterator[None]:
 def algorithm(name: str, *, portable: bool = False) -> Any:
     """A context manager that forces one algorithm in this thread. A backward pass follows its forward pass.
 
-    `name` is "persistent", "stepwise", "loop", "native" or "auto". `portable=True` keeps to the plain-Triton kernels.
-    A call that the algorithm cannot serve raises `UnsupportedError` with the reason.
+    `name` is "persistent", "stepwise", "simd", "loop", "native" or "auto". `portable=True` keeps a GPU to the
+    plain-Triton kernels. A call that the algorithm cannot serve raises `UnsupportedError` with the reason.
     """
     if name not in ALGORITHMS:
         raise ValueError(f"unknown algorithm {name!r}; choose one of {', '.join(map(repr, ALGORITHMS))}")

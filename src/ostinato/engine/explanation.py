@@ -13,7 +13,12 @@ from ostinato.engine.call import Call, OptionalStates
 from ostinato.engine.run import running_on
 from ostinato.engine.schedule import Schedule
 
-PRECISIONS = {"half": "float32 sums and states", "tf32": "TF32 precision", "exact": "TF32 off"}
+PRECISIONS = {
+    "half": "float32 sums and states",
+    "tf32": "TF32 precision",
+    "exact": "TF32 off",
+    "double": "float64 sums",
+}
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def _new_states(call: Call, like: Tensor, wanted: Sequence[bool]) -> list[Tensor
 @_replayed
 def forward(
     call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]
-) -> tuple[Tensor | None, list[Tensor | None], Saved]:
+) -> tuple[Tensor | None, list[Tensor | None], Any]:
     """The output, the final states or their histories, and what backward needs if the call trains."""
     schedule, network, trains = call.schedule, call.schedule.network, call.schedule.trains
     if schedule.forward.chunks:
@@ -76,7 +76,16 @@ def forward(
             inputs.append(x)
             records.append(record)
         del record
-    return y, final, Saved(inputs, records)
+    return y, final, Saved(inputs, records) if trains else None
+
+
+def forward_replay(call: Call, x: Tensor, tensors: Sequence[Any]) -> Any:
+    """If this call on a CPU has a replay: that, as a function of x and those states and weights that are not None."""
+    first_weight, key = call.schedule.network.cell.states, (forward.__wrapped__, x.get_device(), None)  # type: ignore[attr-defined]
+    arguments, replays = (call, x, tensors[:first_weight], tensors[first_weight:]), call.schedule.replays.get(key)
+    if not (replays and x.is_cpu) or dispatch_mode_count():
+        return None
+    return next((replay.run_unchecked for replay in replays.replays if replay.accepts(*arguments)), None)
 
 
 def _forward_layer(

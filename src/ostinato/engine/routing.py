@@ -19,14 +19,16 @@ class Route(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def route(choice: Choice, where: torch.device, dtype: torch.dtype, native_obstacle: str) -> Route:
-    """`native_obstacle` says what PyTorch's operator cannot express about the call, if anything."""
+def route(
+    choice: Choice, where: torch.device, dtype: torch.dtype, native_obstacle: str, threads: int = 1, obstacle: str = ""
+) -> Route:
+    """`native_obstacle` says what PyTorch's operator cannot express about the call, and `obstacle` what kernels cannot."""
     name, lack = choice.name, f"PyTorch's operator has no {native_obstacle}"
     if name == "native" and native_obstacle:
         raise UnsupportedError(f'algorithm "native" cannot serve this call: {lack}')
     if name in ("native", "loop"):
         return Route(LOOP, "forced", name == "native")
-    backend = choice.backend or backend_for(where, dtype, name)
+    backend = obstacle or choice.backend or backend_for(where, dtype, name, threads)
     if isinstance(backend, Backend):
         return Route(backend, "the fastest plan by prediction" if name == "auto" else "forced")
     if name != "auto":

@@ -55,7 +55,7 @@ def _by_layer(call: Call, weights: Sequence[Tensor]) -> list[Weights]:
 
 def forward(
     scan: Scan, call: Call, x: Tensor, initial: OptionalStates, flat_weights: Sequence[Tensor]
-) -> tuple[Tensor | None, list[Tensor | None], Saved]:
+) -> tuple[Tensor | None, list[Tensor | None], Saved | None]:
     schedule, sequences, weights = call.schedule, call.sequences, _by_layer(call, flat_weights)
     layers, saves, backend = schedule.layers, schedule.trains, schedule.backend
     # The layers are at different steps, so in inference they share one output and one record.
@@ -77,7 +77,7 @@ def forward(
     return (
         outputs[-1],
         [state.to(x.dtype) for state in states],
-        Saved([x, *outputs[:-1]], list(records)) if saves else Saved([], []),
+        Saved([x, *outputs[:-1]], list(records)) if saves else None,
     )
 
 

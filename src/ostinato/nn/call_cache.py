@@ -39,7 +39,13 @@ def signature_of(settings: Hashable, x: Any, others: Sequence[Any]) -> tuple[Any
         ]
     except AttributeError:  # the checks will name it
         return None
-    return settings, current_choice(), x.is_cuda and allows_tf32("rnn"), torch.is_grad_enabled(), *kinds
+    return (
+        settings,
+        current_choice(),
+        allows_tf32("rnn") if x.is_cuda else torch.get_num_threads(),
+        torch.is_grad_enabled(),
+        *kinds,
+    )
 
 
 def remember(signature: tuple[Any, ...] | None, call: Call) -> None:

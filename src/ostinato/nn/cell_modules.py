@@ -15,6 +15,7 @@ from ostinato.integrations.tracing import can_trace, run_traced_step
 from ostinato.integrations.transforms import run_transformed
 from ostinato.nn.call_cache import CALLS, remember, signature_of
 from ostinato.nn.serving import as_fx_leaf, current_weights, eager_schedule, traced_form
+from ostinato.nn.shortcuts import add_shortcut, run_shortcut
 from ostinato.spec.network import BIAS_KINDS, Network
 from ostinato.spec.options import checked_bias
 from ostinato.spec.sequences import Sequences
@@ -37,6 +38,9 @@ class CellModule(nn.RNNCellBase):
     _mode: str
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
+        if not is_compiling() and type(input) is Tensor and input.is_cpu:  # noqa: SIM102
+            if found := run_shortcut(self, self._network_arguments(), input, hx):
+                return tuple(found[1]) if len(found[1]) > 1 else found[1][0]
         if isinstance(input, Proxy):
             return as_fx_leaf(self, CellModule.forward, input, hx)
         if not (self.input_size and self.hidden_size):  # torch.nn allows that only in a cell
@@ -50,7 +54,8 @@ class CellModule(nn.RNNCellBase):
         return tuple(states) if len(states) > 1 else states[0]
 
     def _network_arguments(self) -> tuple[Any, ...]:
-        has_input, has_recurrent = self.bias_ih is not None, self.bias_hh is not None
+        input_bias, recurrent_bias = current_weights(self, BIAS_KINDS[True])  # quicker than as attributes
+        has_input, has_recurrent = input_bias is not None, recurrent_bias is not None
         bias = has_input if has_input == has_recurrent else "input" if has_input else "recurrent"
         return NO_OPTIONS, self._mode, int(self.input_size), int(self.hidden_size), 1, bias
 
@@ -66,6 +71,8 @@ class CellModule(nn.RNNCellBase):
         network, initial = network_with(*self._network_arguments()), self._unpack_states(hx)
         weights = current_weights(self, network.weight_kinds[0])
         if call := CALLS.get(signature := signature_of((network, is_compiled), x, initial + weights)):
+            if x.is_cpu:
+                add_shortcut(self._network_arguments(), call, x, hx, network.weight_kinds[0], initial + weights)
             return run_addressable(call, x, initial, weights)[1:]
         transformed = is_transformed()
         call, *tensors = self._checked(network, x, initial, weights, transformed, is_compiled)

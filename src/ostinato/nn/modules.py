@@ -19,6 +19,7 @@ from ostinato.integrations.transforms import run_transformed
 from ostinato.nn.call_cache import CALLS, remember, signature_of, with_masks
 from ostinato.nn.lowering import by_step, dense_weights, sources_of, with_mask_states, without_mask_states
 from ostinato.nn.serving import as_fx_leaf, current_weights, eager_schedule, traced_form
+from ostinato.nn.shortcuts import add_shortcut, run_shortcut
 from ostinato.nn.stack import StackModule
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Sequences
@@ -45,12 +46,20 @@ class SequenceModule(StackModule):
         resets: a mask shaped like the input without its last axis, true where a new sequence starts.
         return_all_states: each state comes back for every step, as [steps, layers * directions, batch, width].
         """
+        is_plain = lengths is None and resets is None and not return_all_states
+        if is_plain and not is_compiling() and type(input) is Tensor and input.is_cpu:  # noqa: SIM102
+            if found := run_shortcut(self, self._settings(), input, hx):
+                return self._as_in_torch(found[0]) if self.batch_first else found[0], self._pack_states(found[1])
         if isinstance(input, Proxy):
             options = {"lengths": lengths, "resets": resets, "return_all_states": return_all_states}
             return as_fx_leaf(self, SequenceModule.forward, input, hx, **options)
         if (is_compiling() or is_symbolic(input)) and can_trace(input):
             return self._run_traced(input, hx, lengths, resets, bool(return_all_states))
         return self._run_eagerly(input, hx, lengths, resets, bool(return_all_states))
+
+    @untraced
+    def _settings(self) -> tuple[Any, ...]:
+        return self._network_arguments(), self.batch_first, self.dropout
 
     def _unpack_states(self, hx: Any) -> list[Any]:
         return checks.unpack_states(hx, 2 if self._network_mode == "LSTM" else 1)
@@ -92,7 +101,10 @@ class SequenceModule(StackModule):
         weights = current_weights(self, network.weight_shapes)
         settings = network, self.batch_first, self._dropout_now(), lengths is None, resets is None, is_compiled
         if call := CALLS.get(signature := signature_of(settings, input, initial + weights)):
-            call = call if lengths is None and resets is None else with_masks(call, input, lengths, resets)
+            if lengths is not None or resets is not None:
+                call = with_masks(call, input, lengths, resets)
+            elif input.is_cpu and not all_states:
+                add_shortcut(self._settings(), call, input, hx, network.weight_shapes, initial + weights)
             output, *states = run_addressable(call, input, initial, weights)
         else:
             transformed, masked = is_transformed() or is_symbolic(input), network.step.mask_probability("call")
@@ -110,11 +122,14 @@ class SequenceModule(StackModule):
             if input.unsorted_indices is not None:
                 states = [state.index_select(-2, input.unsorted_indices) for state in states]
         elif self.batch_first and output.dim() == 3:
-            if not call.sequences.batch_major:
-                output = output.transpose(0, 1)
-            elif output.is_contiguous() and 1 not in output.shape[:2]:
-                output = _lying_time_major(output)
+            output = self._as_in_torch(output) if call.sequences.batch_major else output.transpose(0, 1)
         return output, self._pack_states(states)
+
+    @untraced
+    def _as_in_torch(self, output: Tensor) -> Tensor:
+        """A batch-first output."""
+        needs_copy = output.dim() == 3 and 1 not in output.shape[:2] and output.is_contiguous()
+        return _lying_time_major(output) if needs_copy else output
 
     def _checked(
         self,

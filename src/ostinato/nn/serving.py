@@ -8,6 +8,7 @@ from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
 from ostinato.compat.dynamo import constant
+from ostinato.compat.internals import is_jit_tracing, lacks_memory
 from ostinato.engine.call import OptionalStates, needs_gradients, schedule_of
 from ostinato.engine.choice import current_choice
 from ostinato.engine.schedule import Schedule
@@ -62,4 +63,12 @@ def eager_schedule(
         obstacle = "resets" if sequences.lengths is None else "lengths"
     elif is_compiled and choice.name != "native":
         obstacle = operators.OBSTACLE
-    return schedule_of(network, sequences, x, initial, needs_gradients((*weights, x, *initial)), choice, obstacle)
+    tensors, unseen = (*weights, x, *initial), ""
+    if (
+        x.is_cpu and choice.name == "auto" and not is_transformed
+    ):  # on a GPU these are refused, as too slow to pass unnoticed
+        if is_jit_tracing():
+            unseen = "TorchScript cannot record the kernels"
+        elif any(tensor is not None and lacks_memory(tensor) for tensor in tensors):
+            unseen = "the kernels cannot read a tensor subclass"
+    return schedule_of(network, sequences, x, initial, needs_gradients(tensors), choice, obstacle, unseen)

@@ -10,7 +10,7 @@ from ostinato.cells.tracing import trace
 from ostinato.spec.sizes import rounded_up
 from ostinato.spec.step import HasStep, Step
 
-Precision = Literal["half", "tf32", "exact"]
+Precision = Literal["half", "tf32", "exact", "double"]
 
 
 class RecordLayout(NamedTuple):

@@ -96,9 +96,14 @@ class Workload:
         return self.hidden * (GATES[self.cell] * gate_columns + self.scans * self.proj)
 
 
-def load_workloads() -> dict[str, Workload]:
+def load_workloads(for_cpu: bool = False) -> dict[str, Workload]:
     """The shipped shapes, modelled on public projects, by name."""
-    lines = resources.files(__package__).joinpath("workloads.csv").read_text().splitlines()
+    lines = (
+        resources.files(__package__)
+        .joinpath("cpu-workloads.csv" if for_cpu else "workloads.csv")
+        .read_text()
+        .splitlines()
+    )
     parse: dict[type, Callable[[str], Any]] = {str: str, int: int, bool: lambda text: text == "1"}
     return {
         row["name"]: Workload(**{field.name: parse[type(field.default)](row[field.name]) for field in fields(Workload)})

@@ -1,0 +1,63 @@
+"""The back end of CPU kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+import torch
+from torch import Tensor
+
+from ostinato.backends import blas
+from ostinato.backends.gemm import ColumnSum, Form, Gemm
+from ostinato.backends.interface import Backend, Plan, Scan
+from ostinato.backends.masks import Dropout
+from ostinato.backends.problem import Problem
+from ostinato.backends.simd.cpu import Cpu, this_cpu
+from ostinato.backends.simd.dropout import drop_in_place
+from ostinato.backends.simd.gemm import multiply
+from ostinato.backends.simd.launcher import SimdScan
+from ostinato.backends.simd.plan import simd_plans
+from ostinato.backends.simd.threads import release_threads_before_forks, usable_cores
+from ostinato.spec.layer import Layer, Precision
+from ostinato.spec.sequences import Rows
+
+
+@dataclass(frozen=True)
+class SimdBackend(Backend):
+    replays = True
+
+    cpu: Cpu
+    threads: int
+
+    def precision(self, dtype: torch.dtype, where: torch.device) -> Precision:
+        return "double" if dtype == torch.float64 else blas.precision_of(dtype, False)
+
+    def plans(self, problem: Problem) -> list[Plan]:
+        return sorted(simd_plans(problem, self.cpu, self.threads), key=lambda plan: plan.microseconds)
+
+    def scan(self, layer: Layer, problem: Problem, plan: Any) -> Scan:
+        return SimdScan(layer, problem, plan, self.cpu, self.threads)
+
+    def multiply(self, gemms: Sequence[Gemm], form: Form, precision: Precision, sums: Sequence[ColumnSum] = ()) -> None:
+        for gemm in gemms:
+            multiply(gemm, form, self.cpu, self.threads)
+        blas.multiply_each((), form, precision, sums)
+
+    def drop(self, data: Tensor, dropout: Dropout, layer: int, rows: Rows | None = None) -> Tensor:
+        drop_in_place(data, dropout, layer, self.cpu, self.threads)
+        return data
+
+
+def backends_of_this_cpu(may_have_lost_threads: bool) -> Callable[[torch.dtype, int], Backend | str]:
+    """A function of the dtype and of PyTorch's number of threads. A fork can lose OpenMP's pool, and then one runs."""
+    llvm.check_jit_execution()
+    cpu = this_cpu()
+    cores = 1 if may_have_lost_threads or not release_threads_before_forks() else usable_cores()
+
+    def backend_for(dtype: torch.dtype, threads: int) -> Backend | str:
+        if dtype == torch.float16 and not cpu.has_float16:
+            return "this CPU cannot convert float16"
+        return SimdBackend(cpu, min(threads, cores))
+
+    return backend_for

@@ -1,0 +1,152 @@
+"""Elementary functions of vectors, to a few units in the last place of float32 or float64."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from llvmlite import ir
+
+from ostinato.backends.simd.language import Value, at_least, at_most, code, intrinsic, splat, vector_of, where
+
+# In two parts, so that the first times an exponent is exact.
+LN2_HIGH, LN2_LOW = 0.693145751953125, 1.42860682030941723212e-6
+
+
+class Format(NamedTuple):
+    bits: int
+    fraction: int  # bits
+    bias: int
+    exp_degree: int
+    log_degree: int
+    erf_degree: int
+
+
+def _format() -> Format:
+    return Format(64, 52, 1023, 10, 7, 20) if code.dtype == torch.float64 else Format(32, 23, 127, 4, 3, 8)
+
+
+def _bits(x: Value) -> Value:
+    return x.to("bitcast", vector_of(ir.IntType(_format().bits)))
+
+
+def _llvm(name: str, *operands: Value) -> Value:
+    return intrinsic(f"llvm.{name}.v{code.lanes}f{_format().bits}", code.vector, *(operand.ir for operand in operands))
+
+
+def absolute(x: Value) -> Value:
+    return _llvm("fabs", x)
+
+
+def sqrt(x: Value) -> Value:
+    return _llvm("sqrt", x)
+
+
+def _polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
+    """By Estrin's scheme, whose chains are short: a small layer waits for them at every step."""
+    pairs = zip(coefficients[::2], coefficients[1::2], strict=False)
+    terms = [*(x * odd + even for even, odd in pairs), *coefficients[len(coefficients) // 2 * 2 :]]
+    return _polynomial(x * x, terms) if len(terms) > 1 else terms[0]
+
+
+def _fitted(function: Callable[[float], float], x: Value, low: float, high: float, degree: int) -> Value:
+    """The polynomial that meets the function at Chebyshev's points."""
+    series = numpy.polynomial.Chebyshev.interpolate(numpy.vectorize(function), degree, (low, high))
+    shift, scale = map(float, series.mapparms())
+    coefficients = numpy.polynomial.chebyshev.cheb2poly(series.coef).tolist()
+    if not shift:
+        return _polynomial(x, [coefficient * scale**power for power, coefficient in enumerate(coefficients)])
+    return _polynomial(x * scale + shift, coefficients)
+
+
+def _reduced(x: Value) -> tuple[Value, Value]:
+    """Integers whose low bits are n + bias, and p, for which exp(x) = 2**n * (1 + p). p is accurate near zero."""
+    form = _format()
+    rounder = 1.5 * 2**form.fraction + form.bias  # a sum with it has no bits left for a fraction
+    shifted = x * (1 / math.log(2)) + rounder
+    n = shifted - rounder
+    r = n * -LN2_LOW + (n * -LN2_HIGH + x)
+    rest = _fitted(lambda r: sum(r**k / math.factorial(k + 2) for k in range(16)), r, -0.35, 0.35, form.exp_degree)
+    return _bits(shifted), r * r * rest + r
+
+
+def _power_of_two(biased: Value) -> Value:
+    return (biased << _format().fraction).to("bitcast", code.vector)
+
+
+def _exp_parts(x: Value, least: int, most: int) -> tuple[Value, Value]:
+    """2**n and p, with n within these bounds."""
+    biased, p = _reduced(at_most(at_least(x, least * math.log(2)), most * math.log(2)))
+    return _power_of_two(biased), p
+
+
+def exp(x: Value) -> Value:
+    form = _format()
+    biased, p = _reduced(at_most(at_least(x, -form.bias * math.log(2)), (form.bias + 2) * math.log(2)))
+    is_large = x > 1.0  # the largest results have a 2**n that overflows
+    return (p + 1.0) * where(is_large, splat(4.0), 1.0) * _power_of_two(where(is_large, biased - 2, biased))
+
+
+def expm1(x: Value) -> Value:
+    scale, p = _exp_parts(x, -64, 64)
+    return where(x > 40.0, exp(x), scale * p + (scale - 1.0))
+
+
+def _odds_against(x: Value) -> Value:
+    """exp(-x), which may reach zero or infinity a little early."""
+    scale, p = _exp_parts(x * -1.0, -_format().bias, _format().bias + 1)
+    return scale * (p + 1.0)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (_odds_against(x) + 1.0)
+
+
+def sigmoid_complement(x: Value) -> Value:
+    """1 - sigmoid(x), which would cancel in an open gate."""
+    return where(x < 0.0, 1.0 - sigmoid(x), _odds_against(x) * sigmoid(x))
+
+
+def _doubled_exp_parts(x: Value) -> tuple[Value, Value]:
+    return _exp_parts(x + x, -_format().bias, _format().bias)
+
+
+def tanh(x: Value) -> Value:
+    scale, p = _doubled_exp_parts(x)
+    less_one = scale * p + (scale - 1.0)
+    return less_one / (less_one + 2.0)
+
+
+def tanh_slope(x: Value) -> Value:
+    """1 - tanh(x)**2, likewise."""
+    scale, p = _doubled_exp_parts(x)
+    ratio = scale * p + scale
+    inverse = 1.0 / (ratio + 1.0)
+    return ratio * inverse * (4.0 * inverse)
+
+
+def log(x: Value) -> Value:
+    """x = 2**n * m, with m within a factor of sqrt(2) from 1. Then log(m) = 2 * atanh(s), for s = (m - 1) / (m + 1)."""
+    form, bits = _format(), _bits(x)
+    n = bits - _bits(splat(math.sqrt(0.5))) >> form.fraction
+    m = (bits - (n << form.fraction)).to("bitcast", code.vector)
+    s = (m - 1.0) / (m + 1.0)
+    rest = _fitted(lambda z: sum(2 * z**k / (2 * k + 3) for k in range(16)), s * s, 0.0, 0.03, form.log_degree)
+    usual = n.to("sitofp", code.vector) * math.log(2) + (s * s * rest + 2.0) * s
+    return where(x > 0.0, where(x < math.inf, usual, x), where(x == 0.0, splat(-math.inf), math.nan))
+
+
+def log1p(x: Value) -> Value:
+    """The ratio undoes the rounding of the sum."""
+    rounded = x + 1.0
+    return where(rounded == 1.0, x, log(rounded) * where(x > 1.0, 1.0, x / (rounded - 1.0)))
+
+
+def erf(x: Value) -> Value:
+    degree, size = _format().erf_degree, at_most(absolute(x), 6.0)
+    near = x * _fitted(lambda z: math.erf(z**0.5) / z**0.5, x * x, 0.0, 1.0, degree * 2 // 3)
+    scaled = _fitted(
+        lambda t: math.erfc(1 / t - 2) * math.exp((1 / t - 2) ** 2), 1.0 / (size + 2.0), 1 / 8, 1 / 3, degree
+    )
+    return where(size < 1.0, near, _llvm("copysign", 1.0 - scaled * _odds_against(size * size), x))

@@ -1,0 +1,59 @@
+"""The shortest way for inference on a CPU: one check of all the tensors in PyTorch's C++, and then a replay.
+
+One step of a small layer takes two microseconds, and finding its call in `call_cache` takes ten.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from torch import Tensor, get_num_threads, is_grad_enabled, nn
+
+from ostinato.compat.dynamo import untraced
+from ostinato.compat.internals import TensorGuards, is_forward_mode
+from ostinato.engine import phases
+from ostinato.engine.call import Call
+from ostinato.engine.choice import current_choice
+from ostinato.nn.call_cache import MAX_SIGNATURES
+
+
+class Shortcut(NamedTuple):
+    weights_among: Callable[..., Any]
+    matches: Callable[..., bool]  # types, sizes, strides and dispatch keys, which show autocast, modes and transforms
+    replay: Callable[..., Any]
+
+
+SHORTCUTS: dict[Hashable, Shortcut] = {}
+
+
+def _key(settings: Hashable, x: Tensor, hx: Any) -> Hashable:
+    return settings, x.shape, type(hx), current_choice(), is_grad_enabled(), get_num_threads()
+
+
+def _states(hx: Any) -> Any:
+    return () if hx is None else hx if isinstance(hx, (tuple, list)) else (hx,)
+
+
+@untraced
+def run_shortcut(module: nn.Module, settings: Hashable, x: Tensor, hx: Any) -> Any:
+    """What the forward phase returns, or None. `settings` are whatever else decides the call."""
+    if (shortcut := SHORTCUTS.get(_key(settings, x, hx))) is None or is_forward_mode():
+        return None
+    try:
+        tensors = x, *_states(hx), *shortcut.weights_among(module._parameters)
+        is_alike = shortcut.matches(*tensors)
+    except (KeyError, TypeError):  # a weight is no longer a parameter, or there are more states
+        return None
+    return shortcut.replay(*tensors) if is_alike else None
+
+
+def add_shortcut(settings: Hashable, call: Call, x: Tensor, hx: Any, names: Any, tensors: Sequence[Any]) -> None:
+    """For a cached call that has just run with these initial states and weights."""
+    if call.schedule.trains or call.is_random or not TensorGuards or len(names) < 2:
+        return
+    given = [x, *(tensor for tensor in tensors if tensor is not None)]
+    if len(given) == 1 + len(_states(hx)) + len(names) and (replay := phases.forward_replay(call, x, tensors)):
+        if len(SHORTCUTS) >= MAX_SIGNATURES:
+            SHORTCUTS.clear()
+        guards = TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        SHORTCUTS[_key(settings, x, hx)] = Shortcut(itemgetter(*names), guards.check, replay)
