@@ -13,6 +13,7 @@ from ostinato.backends.gemm import ColumnSum, Form, Gemm
 from ostinato.backends.interface import Backend, Plan, Scan
 from ostinato.backends.masks import Dropout
 from ostinato.backends.problem import Problem
+from ostinato.backends.simd import peak
 from ostinato.backends.simd.cpu import Cpu, this_cpu
 from ostinato.backends.simd.dropout import drop_in_place
 from ostinato.backends.simd.gemm import multiply
@@ -47,6 +48,9 @@ class SimdBackend(Backend):
     def drop(self, data: Tensor, dropout: Dropout, layer: int, rows: Rows | None = None) -> Tensor:
         drop_in_place(data, dropout, layer, self.cpu, self.threads)
         return data
+
+    def peak_call(self) -> tuple[Callable[[], Any], int]:
+        return peak.peak_call(self.cpu, self.threads)
 
 
 def backends_of_this_cpu(may_have_lost_threads: bool) -> Callable[[torch.dtype, int], Backend | str]:

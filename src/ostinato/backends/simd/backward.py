@@ -60,6 +60,11 @@ def _clear_padding(task: Task, row: Value) -> None:
         _gradients_row(task, row).fill(0, task.worker.args.output_column)
 
 
+def _load_and_prefetch(row: Floats, ahead: Value, unit: Value, count: Value) -> Value:
+    row.prefetch(ahead + unit)
+    return row.load(unit, count)
+
+
 def _state_gradient(task: Task, item: Value, state: int) -> Any:
     """A function of (unit, count): what the later steps have left, and what comes from y and the state's history."""
     worker, config, row = task.worker, task.worker.config, task.worker.tables["rows"][item]
@@ -71,7 +76,8 @@ def _state_gradient(task: Task, item: Value, state: int) -> Any:
         worker.row_of(address, row, task.direction, worker.width_of(state), worker.buffers["zeros"])
         for address in addresses
     ]
-    return lambda unit, count: sum((own.load(unit, count) for own in given), carried.load(unit))
+    ahead = worker.tables["rows_ahead"][item] * worker.width_of(state)
+    return lambda unit, count: sum((_load_and_prefetch(own, ahead, unit, count) for own in given), carried.load(unit))
 
 
 def _unproject(task: Task, matrix: Matrix, first: Value, items: Value) -> None:
@@ -95,9 +101,12 @@ def _run_cell(task: Task, item: Value, index: Value, operand: Floats) -> None:
         worker.row_of(worker.tensors["record"], row, task.direction, args.record_pitch),
         _gradients_row(task, row),
     )
-    loaders = [(record + slot * args.hidden).load for slot in range(config.slots)]
+    ahead = worker.tables["rows_ahead"][item] * args.record_pitch
+    loaders = [partial(_load_and_prefetch, record + slot * args.hidden, ahead) for slot in range(config.slots)]
     loaders += [tensor(worker.weight(task.direction, len(WEIGHTS) + vector)).load for vector in range(config.vectors)]
-    loaders += [(record + worker.record_column(state)).load for state in range(config.states)]
+    loaders += [
+        partial(_load_and_prefetch, record + worker.record_column(state), ahead) for state in range(config.states)
+    ]
     loaders += [_state_gradient(task, item, state) for state in range(config.states)]
     if config.projects:
         loaders[-config.states] = (worker.buffers["products"] + (index * args.products_pitch - start)).load

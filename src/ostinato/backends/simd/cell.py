@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from ostinato.backends.simd import functions
-from ostinato.backends.simd.language import Value, Variable, code, shuffle, splat, where
+from ostinato.backends.simd.language import INT, Value, Variable, code, loop, shuffle, splat, where, widened
 from ostinato.backends.simd.memory import Floats, first_lanes, vectors_in
 from ostinato.cells import Cell
 from ostinato.cells.graph import ONE, Node, Nodes, Program, apply, inputs, schedule, substitute
@@ -37,7 +37,7 @@ Loader = Callable[[Value, Value], Value]  # (first unit, units that remain) -> a
 
 
 def _reading(node: Node) -> tuple[Callable[..., Value], Nodes]:
-    """The function that makes a node, and its operands. As they stand, two forms would cancel where a gate saturates."""
+    """The function that makes a node, and its operands. Two forms would otherwise cancel in a saturated gate."""
     if node.operation == "sub" and node.operands[0] is ONE:
         last = node.operands[1]
         if last.operation == "sigmoid":
@@ -93,11 +93,11 @@ class Passes:
         self, loaders: Mapping[Node, Loader], start: Value, stop: Value, scratch: Floats, pitch: Value
     ) -> Iterator[tuple[Value, Value, list[Value]]]:
         """For each vector of the last pass: its first unit, the units that remain, and the results."""
-        known, stored = {WIDTH: splat((stop - start).to("sitofp", code.vector.element))}, set()
+        known, stored = {WIDTH: (stop - start).to("sitofp", code.vector.element)}, set()
         for body, sums in zip(self.bodies, (*self.rounds, ()), strict=True):
             totals = {node: Variable(splat(0.0)) for node in sums}
-            for unit, count in vectors_in(start, stop):
-                values = dict(known)
+            for unit, count in vectors_in(start, stop) if sums else _interleaved_vectors(start, stop):
+                values, fresh = {node: splat(value) for node, value in known.items()}, set()
                 for node in (node for node in body if node not in known):
                     if node in stored:
                         values[node] = scratch.load(self.rows[node] * pitch + unit)
@@ -108,12 +108,22 @@ class Passes:
                         values[node] = _constant(node) if node.is_constant else loaders[node](unit, count)
                     if node in self.rows and node not in stored:
                         scratch.store(self.rows[node] * pitch + unit, values[node])
-                        stored.add(node)
+                        fresh.add(node)
                 for node, total in totals.items():
                     total.value += where(first_lanes(count), values[node.operands[0]], 0.0)
                 if not sums:
                     yield unit, count, [values[node] for node in self.results]
+            stored |= fresh
             known |= {node: _across_lanes(total.value) for node, total in totals.items()}
+
+
+def _interleaved_vectors(start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
+    """A cell's chains of instructions are longer than a core looks ahead, so the vectors go two at a time."""
+    lanes = code.lanes
+    end = start + (stop - start + lanes - 1) // (2 * lanes) * (2 * lanes)
+    with widened(2):
+        yield from ((unit, stop - unit) for unit in loop(start, end, code.lanes))
+    yield from vectors_in(end, stop)
 
 
 def _constant(node: Node) -> Value:
@@ -123,7 +133,7 @@ def _constant(node: Node) -> Value:
 def _across_lanes(total: Value) -> Value:
     for bit in range(code.lanes.bit_length() - 1):
         total += shuffle(total, total, [lane ^ 1 << bit for lane in range(code.lanes)])
-    return total
+    return Value(code.builder.extract_element(total.ir, INT(0)))
 
 
 @cache

@@ -15,7 +15,7 @@ from ostinato.backends.simd.tensors import launch
 from ostinato.backends.simd.threads import launcher, write_entry
 
 LEAST_SHARED_VALUES = 2**15
-CONSTANTS = ("threads", "workers", "team", "rows", "width", "layer", "threshold", "scale_bits")
+CONSTANTS = ("rows", "width", "layer", "threshold", "scale_bits")
 
 
 def write_dropout() -> None:
@@ -33,10 +33,11 @@ def _work(args: Any, worker: Value) -> None:
 
 
 def drop_in_place(data: Tensor, dropout: Dropout, layer: int, cpu: Cpu, threads: int) -> None:
-    workers, (scale_bits,) = (
+    (scale_bits,) = struct.unpack("q", struct.pack("d", dropout.scale))
+    values = len(dropout.coordinates[0]), data.shape[-1], layer, dropout.threshold, scale_bits
+    constants, workers = (
+        dict(zip(CONSTANTS, values, strict=True)),
         threads if data.numel() >= LEAST_SHARED_VALUES else 1,
-        struct.unpack("q", struct.pack("d", dropout.scale)),
     )
-    values = threads, workers, 1, len(dropout.coordinates[0]), data.shape[-1], layer, dropout.threshold, scale_bits
-    run = launcher(compiled(write_dropout, cpu, data.dtype), CONSTANTS, dict(zip(CONSTANTS, values, strict=True)), 5)
+    run = launcher(compiled(write_dropout, cpu, data.dtype), CONSTANTS, constants, 4, threads, workers)
     launch(run, data, 0, (data, dropout.seed, *dropout.coordinates))

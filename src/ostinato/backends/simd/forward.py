@@ -7,7 +7,7 @@ for the team. A team's states alternate between two buffers, since one member wr
 from functools import partial
 from typing import Any
 
-from ostinato.backends.simd.language import Value, code, either, loop, when, where
+from ostinato.backends.simd.language import Value, either, loop, when, where
 from ostinato.backends.simd.memory import Floats, tensor, vectors_in
 from ostinato.backends.simd.products import Matrix
 from ostinato.backends.simd.threads import write_entry
@@ -59,7 +59,7 @@ class Item:
             task.worker.args,
             task.worker.tables,
         )
-        self.row, self.member = tables["rows"][index], tables["members"][index]
+        self.row, self.ahead, self.member = (tables[name][index] for name in ("rows", "rows_ahead", "members"))
         self.buffer, self.restarts = tables["buffers"][self.member], tables["restarts"][index] != 0
         self.next_buffer = (
             where(args.team > 1, args.group_size * self.worker.config.states * args.pitch, 0) - self.buffer
@@ -81,6 +81,7 @@ class Item:
             following.store(unit, value)
             for row in rows:
                 row.store(unit, value, count)
+                row.prefetch(self.ahead * self.worker.width_of(state) + unit)
 
         return write
 
@@ -123,10 +124,8 @@ def _multiply_inputs(task: Task, chunk: Chunk, matrix: Matrix) -> None:
                         added = tensor(bias).load(gate * args.hidden + unit, where(bias == 0, 0, count))
                         own.store(unit, row.load(unit, count) + added)
                 continue
-            if code.dtype.itemsize == 2:
-                (widened := worker.buffers["inputs"] + item * args.input_size).fill(0, args.input_size, row)
-                row = widened
-            worker.tables["factors"][item] = row.address
+            room = worker.buffers["inputs"] + item * args.input_size
+            worker.tables["factors"][item] = row.as_computed(args.input_size, room).address
         if has_matrix:
             matrix.multiply(worker.tables["factors"], chunk.items, products, args.products_pitch)
 
@@ -166,6 +165,7 @@ def _run_cell(item: Item, index: Value) -> None:
             saved[config.slots : config.slots + 1] = [(args.unprojected_column, results[0])] * config.saves
         for column, value in saved:
             item.record.store(column + unit, value, count)
+            item.record.prefetch(item.ahead * args.record_pitch + column + unit)
     if config.saves and config.passes.rounds:  # backward reduces again, but an operator's results must be repeatable
         item.record.fill(args.statistics_column, args.record_pitch)
     if not config.projects:

@@ -24,7 +24,7 @@ class Format(NamedTuple):
 
 
 def _format() -> Format:
-    return Format(64, 52, 1023, 10, 7, 20) if code.dtype == torch.float64 else Format(32, 23, 127, 4, 3, 8)
+    return Format(64, 52, 1023, 12, 7, 20) if code.dtype == torch.float64 else Format(32, 23, 127, 5, 3, 8)
 
 
 def _bits(x: Value) -> Value:
@@ -60,43 +60,59 @@ def _fitted(function: Callable[[float], float], x: Value, low: float, high: floa
     return _polynomial(x * scale + shift, coefficients)
 
 
-def _reduced(x: Value) -> tuple[Value, Value]:
-    """Integers whose low bits are n + bias, and p, for which exp(x) = 2**n * (1 + p). p is accurate near zero."""
-    form = _format()
-    rounder = 1.5 * 2**form.fraction + form.bias  # a sum with it has no bits left for a fraction
-    shifted = x * (1 / math.log(2)) + rounder
-    n = shifted - rounder
-    r = n * -LN2_LOW + (n * -LN2_HIGH + x)
-    rest = _fitted(lambda r: sum(r**k / math.factorial(k + 2) for k in range(16)), r, -0.35, 0.35, form.exp_degree)
-    return _bits(shifted), r * r * rest + r
+def _rounder() -> float:
+    """A sum with it has no bits left for a fraction, and its low bits are an exponent field."""
+    return 1.5 * 2 ** _format().fraction + _format().bias
 
 
-def _power_of_two(biased: Value) -> Value:
-    return (biased << _format().fraction).to("bitcast", code.vector)
+def _power_of_two(rounded: Value) -> Value:
+    return (_bits(rounded) << _format().fraction).to("bitcast", code.vector)
 
 
-def _exp_parts(x: Value, least: int, most: int) -> tuple[Value, Value]:
-    """2**n and p, with n within these bounds."""
-    biased, p = _reduced(at_most(at_least(x, least * math.log(2)), most * math.log(2)))
-    return _power_of_two(biased), p
+def _exp_slope(r: Value, rate: float, degree: int) -> Value:
+    """expm1(rate * r) / r, for a product within log(2) / 2 of zero."""
+    bound = 0.35 / abs(rate)
+    return _fitted(
+        lambda r: rate * sum((rate * r) ** k / math.factorial(k + 1) for k in range(16)), r, -bound, bound, degree
+    )
+
+
+def _exp_parts(x: Value, rate: float, most: int, degree: int) -> tuple[Value, Value, Value]:
+    """2**n, r and q, for which exp(rate * x) = 2**n * (1 + r * q). n is bounded, by `most` above.
+
+    r has the error that rounding a large x has anyway, which a gate cannot feel.
+    """
+    spacing = math.log(2) / rate
+    low, high = sorted((-_format().bias * spacing, most * spacing))
+    x = at_most(at_least(x, low), high)
+    rounded = x * (1 / spacing) + _rounder()
+    r = (rounded - _rounder()) * -spacing + x
+    return _power_of_two(rounded), r, _exp_slope(r, rate, degree)
 
 
 def exp(x: Value) -> Value:
     form = _format()
-    biased, p = _reduced(at_most(at_least(x, -form.bias * math.log(2)), (form.bias + 2) * math.log(2)))
-    is_large = x > 1.0  # the largest results have a 2**n that overflows
-    return (p + 1.0) * where(is_large, splat(4.0), 1.0) * _power_of_two(where(is_large, biased - 2, biased))
+    x = at_most(at_least(x, -form.bias * math.log(2)), (form.bias + 2) * math.log(2))
+    rounded, is_large = x * (1 / math.log(2)) + _rounder(), x > 1.0  # the largest results have a 2**n that overflows
+    n = rounded - _rounder()
+    r = n * -LN2_LOW + (n * -LN2_HIGH + x)
+    fraction = (r * _exp_slope(r, 1.0, form.exp_degree) + 1.0) * where(is_large, splat(4.0), 1.0)
+    return fraction * _power_of_two(where(is_large, rounded - 2.0, rounded))
+
+
+def _expm1(x: Value, rate: float) -> Value:
+    scale, r, q = _exp_parts(x, rate, _format().bias, _format().exp_degree)
+    return scale * r * q + (scale - 1.0)
 
 
 def expm1(x: Value) -> Value:
-    scale, p = _exp_parts(x, -64, 64)
-    return where(x > 40.0, exp(x), scale * p + (scale - 1.0))
+    return where(x > 1.0, exp(x) - 1.0, _expm1(x, 1.0))
 
 
 def _odds_against(x: Value) -> Value:
     """exp(-x), which may reach zero or infinity a little early."""
-    scale, p = _exp_parts(x * -1.0, -_format().bias, _format().bias + 1)
-    return scale * (p + 1.0)
+    scale, r, q = _exp_parts(x, -1.0, _format().bias + 1, _format().exp_degree - 1)
+    return scale * (r * q + 1.0)
 
 
 def sigmoid(x: Value) -> Value:
@@ -108,20 +124,15 @@ def sigmoid_complement(x: Value) -> Value:
     return where(x < 0.0, 1.0 - sigmoid(x), _odds_against(x) * sigmoid(x))
 
 
-def _doubled_exp_parts(x: Value) -> tuple[Value, Value]:
-    return _exp_parts(x + x, -_format().bias, _format().bias)
-
-
 def tanh(x: Value) -> Value:
-    scale, p = _doubled_exp_parts(x)
-    less_one = scale * p + (scale - 1.0)
+    less_one = _expm1(x, 2.0)
     return less_one / (less_one + 2.0)
 
 
 def tanh_slope(x: Value) -> Value:
     """1 - tanh(x)**2, likewise."""
-    scale, p = _doubled_exp_parts(x)
-    ratio = scale * p + scale
+    scale, r, q = _exp_parts(x, 2.0, _format().bias, _format().exp_degree)
+    ratio = scale * r * q + scale
     inverse = 1.0 / (ratio + 1.0)
     return ratio * inverse * (4.0 * inverse)
 

@@ -9,42 +9,21 @@ import torch
 from ostinato.backends.gemm import Form, Gemm
 from ostinato.backends.simd.compiler import compiled
 from ostinato.backends.simd.cpu import LINE_BYTES, Cpu, computed_in
-from ostinato.backends.simd.language import Value, at_most, code, either, loop, where
+from ostinato.backends.simd.language import Value, at_most, code, either, loop, when, where
 from ostinato.backends.simd.memory import Floats, Integers, tensor, vectors_in
-from ostinato.backends.simd.products import STREAMED, Matrix, room_for, write_product
-from ostinato.backends.simd.tensors import launch
+from ostinato.backends.simd.packing import ROWS_AHEAD, STREAMED, room_for
+from ostinato.backends.simd.products import Matrix, write_product
+from ostinato.backends.simd.tensors import laid_out, launch
 from ostinato.backends.simd.threads import launcher, write_entry
 from ostinato.spec.sizes import ceil_div, rounded_up
 
-SLICE, MAX_COLUMNS = 256, 256
-LEAST_SHARED_MULTIPLIES = 2**18  # of vectors' lanes; fewer take less time than waking the threads
+MAX_SLICE, MAX_COLUMNS = 192, 256
+LEAST_ROWS = 48  # of a block; fewer would not repay packing the right factor
+LEAST_SHARED_MULTIPLIES = 2**19  # fewer take less time than waking the threads
 
-CONSTANTS = (
-    *(
-        "threads",
-        "workers",
-        "team",
-        "product",
-        "terms",
-        "transposes_left",
-        "transposes_right",
-        "height",
-        "width",
-        "depth",
-    ),
-    *(
-        "out_pitch",
-        "left_pitch",
-        "right_pitch",
-        "block_rows",
-        "block_columns",
-        "sums_pitch",
-        "worker_bytes",
-        "sums",
-        "copy",
-        "room",
-    ),
-)
+SIZES = ("height", "width", "depth", "out_pitch", "left_pitch", "right_pitch")
+BLOCKING = ("block_rows", "block_columns", "slice", "sums_pitch", "table", "sums", "copy", "room", "worker_bytes")
+CONSTANTS = ("product", "terms", *Form._fields, *SIZES, *BLOCKING)
 
 
 def write_gemm() -> None:
@@ -53,60 +32,50 @@ def write_gemm() -> None:
 
 def _work(args: Any, worker: Value) -> None:
     """The addresses are the workspace, the result, and each term's two factors."""
-    own = args.addresses[0] + worker * args.worker_bytes
-    table, sums, matrix = Integers(own), Floats(own + args.sums), Matrix(args.product)
+    own, matrix = args.addresses[0] + worker * args.worker_bytes, Matrix(args.product)
     across = (args.width + args.block_columns - 1) // args.block_columns
     blocks = across * ((args.height + args.block_rows - 1) // args.block_rows)
     for block in loop(blocks * worker // args.workers, blocks * (worker + 1) // args.workers):
         top, side = block // across * args.block_rows, block % across * args.block_columns
         rows, columns = at_most(args.height - top, args.block_rows), at_most(args.width - side, args.block_columns)
+        out, is_buffered = tensor(args.addresses[1]) + (top * args.out_pitch + side), args.sums_pitch > 0
+        sums = Floats(where(is_buffered, own + args.sums, out.address))
+        sums_pitch = where(is_buffered, args.sums_pitch, args.out_pitch)
         for term in loop(0, args.terms):
             left, right = (tensor(args.addresses[2 * term + place]) for place in (2, 3))
-            for first in loop(0, args.depth, SLICE):
-                depth, is_by_column = at_most(args.depth - first, SLICE), args.transposes_right != 0
-                corner = where(is_by_column, side * args.right_pitch + first, first * args.right_pitch + side)
-                matrix.describe(
-                    source=(right + corner).address,
-                    bias=0,
-                    pitch=args.right_pitch,
-                    depth=depth,
-                    is_by_column=args.transposes_right,
-                    reading=STREAMED,
-                    gates=1,
-                    gate_stride=0,
-                    units=columns,
-                    room=own + args.room,
+            for first in loop(0, args.depth, args.slice):
+                depth, is_by_column = at_most(args.depth - first, args.slice), args.transposes_right
+                corner = right + where(
+                    is_by_column != 0, side * args.right_pitch + first, first * args.right_pitch + side
                 )
-                _list_rows(args, table, Floats(own + args.copy), left, (top, rows), (first, depth))
+                matrix.describe(
+                    corner, args.right_pitch, is_by_column, columns, depth, STREAMED, Floats(own + args.room)
+                )
+                _list_rows(args, own, left, top, rows, first, depth)
                 step = where(args.transposes_left != 0, code.lanes, 1)
-                matrix.multiply(table, rows, sums, args.sums_pitch, step, adds=term + first)
-        for row in loop(0, rows):
-            (tensor(args.addresses[1]) + ((top + row) * args.out_pitch + side)).fill(
-                0, columns, sums + row * args.sums_pitch
-            )
+                matrix.multiply(Integers(own + args.table), rows, sums, sums_pitch, step, adds=term + first)
+        with when(is_buffered):
+            for row in loop(0, rows):
+                (out + row * args.out_pitch).fill(0, columns, sums + row * sums_pitch)
 
 
-def _list_rows(
-    args: Any, table: Integers, copy: Floats, left: Floats, rows: tuple[Value, Value], depths: tuple[Value, Value]
-) -> None:
+def _list_rows(args: Any, own: Value, left: Floats, top: Value, height: Value, first: Value, depth: Value) -> None:
     """A transposed factor is copied in strips [depth][lanes], which a tile then reads in order."""
-    (top, height), (first, depth), lanes = rows, depths, code.lanes
-    strip = (SLICE + 1) * lanes
+    table, copy, lanes = Integers(own + args.table), Floats(own + args.copy), code.lanes
+    strip = (args.slice + 1) * lanes
     for is_transposed in either(args.transposes_left != 0):
-        for k in loop(0, depth) if is_transposed else ():
-            source = left + ((first + k) * args.left_pitch + top)
-            for row, count in vectors_in(0, height):
-                copy.store(row // lanes * strip + k * lanes, source.load(row, count))
-        for row in loop(0, height):
-            values = (
-                copy + (row // lanes * strip + row % lanes)
-                if is_transposed
-                else left + ((top + row) * args.left_pitch + first)
-            )
-            if code.dtype.itemsize == 2 and not is_transposed:
-                (copy + row * SLICE).fill(0, depth, values)
-                values = copy + row * SLICE
-            table[row] = values.address
+        if is_transposed:
+            for k in loop(0, depth):
+                source = left + ((first + k) * args.left_pitch + top)
+                for row, count in vectors_in(0, height):
+                    copy.store(row // lanes * strip + k * lanes, source.load(row, count))
+                    source.prefetch(row + ROWS_AHEAD * args.left_pitch)
+            for row in loop(0, height):
+                table[row] = (copy + (row // lanes * strip + row % lanes)).address
+        else:
+            for row in loop(0, height):
+                values = left + ((top + row) * args.left_pitch + first)
+                table[row] = values.as_computed(depth, copy + row * args.slice).address
 
 
 @lru_cache(maxsize=4096)
@@ -116,41 +85,30 @@ def _launch(
     """A function of the addresses, and the bytes of its workspace."""
     (height, width, depth), lanes, itemsize = sizes[:3], cpu.lanes(dtype), computed_in(dtype).itemsize
     workers = threads if height * rounded_up(width, lanes) * (terms * depth + 8) >= LEAST_SHARED_MULTIPLIES else 1
-    # The sums and the copy of the left factor share most of L2.
-    across, tallest = ceil_div(width, MAX_COLUMNS), max(48, cpu.l2_bytes * 5 // 8 // ((SLICE + MAX_COLUMNS) * itemsize))
-    down = min(ceil_div(height, lanes), rounded_up(ceil_div(height, tallest) * across, workers) // across)
-    while down * across % workers and down < ceil_div(height, 48):
+    across, piece = ceil_div(width, MAX_COLUMNS), ceil_div(depth, ceil_div(depth, MAX_SLICE))
+    # A block's sums and its rows of the left factor take half of L2.
+    down = ceil_div(height, max(LEAST_ROWS, cpu.l2_bytes // 2 // ((MAX_SLICE + MAX_COLUMNS) * itemsize)))
+    while down * across % workers and down < ceil_div(height, LEAST_ROWS // 2):
         down += 1
     rows, columns = ceil_div(height, down), rounded_up(ceil_div(width, across), lanes)
-    sums = rounded_up(8 * rows, LINE_BYTES)
-    copy = sums + rounded_up(rows * (columns + lanes) * itemsize, LINE_BYTES)
-    room = copy + rounded_up(rows, 16) * (SLICE + 1) * itemsize
-    size = rounded_up(room + room_for(columns, SLICE, STREAMED, lanes, cpu.tile[1]) * itemsize, LINE_BYTES)
+    sums_pitch = columns + lanes if width % lanes or dtype.itemsize == 2 else 0  # a tile stores whole vectors
+    is_copied = form.transposes_left or dtype.itemsize == 2
+    elements = {
+        "table": rows * 8 // itemsize,
+        "sums": rows * sums_pitch,
+        "copy": rounded_up(rows, lanes) * (piece + 1) * is_copied,
+        "room": room_for(columns, piece, STREAMED, cpu, dtype),
+    }
+    constants = dict(zip(SIZES, sizes, strict=True)) | form._asdict() | laid_out(elements, itemsize, "worker_bytes")
+    constants |= {"block_rows": rows, "block_columns": columns, "slice": piece, "sums_pitch": sums_pitch}
+    constants |= {"terms": terms, "product": compiled(write_product, cpu, dtype)}
     workers = min(workers, down * across)
-    values = (
-        threads,
-        workers,
-        1,
-        compiled(write_product, cpu, dtype),
-        terms,
-        *form,
-        *sizes,
-        rows,
-        columns,
-        columns + lanes,
-        size,
-        sums,
-        copy,
-        room,
-    )
-    run = launcher(
-        compiled(write_gemm, cpu, dtype), CONSTANTS, dict(zip(CONSTANTS, values, strict=True)), 2 + 2 * terms
-    )
-    return run, LINE_BYTES + workers * size
+    run = launcher(compiled(write_gemm, cpu, dtype), CONSTANTS, constants, 1 + 2 * terms, threads, workers)
+    return run, LINE_BYTES + workers * constants["worker_bytes"]
 
 
 def multiply(gemm: Gemm, form: Form, cpu: Cpu, threads: int) -> None:
     out, lefts, rights, _ = gemm
     pitches = out.stride(0), lefts[0].stride(0), rights[0].stride(0)
     run, size = _launch(cpu, threads, out.dtype, len(lefts), form, *gemm.sizes(form), *pitches)
-    launch(run, out, size, [out, *(own for pair in zip(lefts, rights, strict=True) for own in pair)], [out])
+    launch(run, out, size, [out, *(own for pair in zip(lefts, rights, strict=True) for own in pair)], fresh=[out])

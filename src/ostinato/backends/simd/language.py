@@ -207,3 +207,13 @@ def call(target: Any, *arguments: Any) -> Value:
     if isinstance(target, Value):
         target = target.to("inttoptr", ir.FunctionType(INT, [INT] * len(arguments)).as_pointer()).ir
     return Value(code.builder.call(target, [as_ir(argument) for argument in arguments]))
+
+
+@contextmanager
+def widened(factor: int) -> Iterator[None]:
+    """Vectors of several registers, whose instructions LLVM interleaves."""
+    usual = code.lanes, code.vector
+    code.lanes *= factor
+    code.vector = vector_of(code.vector.element)
+    yield
+    code.lanes, code.vector = usual

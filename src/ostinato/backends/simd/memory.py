@@ -1,4 +1,4 @@
-"""Memory in the vector language. Addresses are integers. Floats of any stored type load as the type that is computed in."""
+"""Memory in the vector language. Addresses are integers. Floats load as the type that is computed in."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from ostinato.backends.simd.cpu import computed_in
+from ostinato.backends.simd.cpu import LINE_BYTES, computed_in
 from ostinato.backends.simd.language import (
     INT,
     INT32,
@@ -35,8 +35,9 @@ def pointer(address: Value, kind: Any, offset: Any = 0) -> Any:
     return code.builder.bitcast(moved, kind.as_pointer())
 
 
-def prefetch(address: Value, offset: Any = 0, into_l1: bool = False) -> None:
-    intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer(address, BYTE, offset), INT32(0), INT32(2 + into_l1), INT32(1))
+def prefetch(address: Value, offset: Any = 0) -> None:
+    """Into L2."""
+    intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer(address, BYTE, offset), INT32(0), INT32(2), INT32(1))
 
 
 def is_set(address: Value, index: Value) -> Value:
@@ -91,8 +92,14 @@ class Floats:
 
     def __init__(self, address: Value, dtype: torch.dtype | None = None) -> None:
         self.address, self.dtype = address, dtype or computed_in(code.dtype)
-        self.kind = vector_of(STORED[self.dtype])
-        self.suffix = f"v{code.lanes}{STORED[self.dtype].intrinsic_name}.p0"
+
+    @property
+    def kind(self) -> Any:
+        return vector_of(STORED[self.dtype])
+
+    @property
+    def suffix(self) -> str:
+        return f"v{code.lanes}{STORED[self.dtype].intrinsic_name}.p0"
 
     def __add__(self, index: Any) -> "Floats":
         return Floats(self.address + index * self.dtype.itemsize, self.dtype)
@@ -124,10 +131,22 @@ class Floats:
                     f"llvm.masked.store.{self.suffix}", ir.VoidType(), stored, place, INT32(size), first_lanes(count).ir
                 )
 
+    def prefetch(self, index: Any) -> None:
+        """The vector there."""
+        for line in range(0, code.lanes * self.dtype.itemsize, LINE_BYTES):
+            prefetch(self.address, index * self.dtype.itemsize + line)
+
     def fill(self, start: Any, stop: Any, source: "Floats | None" = None) -> None:
         """With the same places of a source, or with zeros."""
         for index, count in vectors_in(start, stop):
             self.store(index, source.load(index, count) if source else 0.0, count)
+
+    def as_computed(self, count: Value, room: "Floats") -> "Floats":
+        """These values where `broadcast` can read them: 16-bit ones are copied."""
+        if self.dtype == room.dtype:
+            return self
+        room.fill(0, count, self)
+        return room
 
     def _branches(self, count: Any) -> Iterator[bool]:
         return iter([count is None]) if count is None or code.cpu.has_masks else either(count >= code.lanes)

@@ -13,7 +13,6 @@ from ostinato.backends.simd.memory import Floats
 from ostinato.backends.simd.threads import launcher, write_entry
 
 CHAINS, ROUNDS = 12, 2**19
-CONSTANTS = ("threads", "workers", "team")
 
 
 def write_peak() -> None:
@@ -25,12 +24,10 @@ def write_peak() -> None:
                 total.value = total.value * unknown + unknown
         Floats(args.addresses[0]).store(0, sum(total.value for total in sums))
 
-    write_entry(CONSTANTS, work)
+    write_entry((), work)
 
 
 def peak_call(cpu: Cpu, threads: int) -> tuple[Callable[[], Any], int]:
     """A call, and its float32 operations."""
-    run = launcher(
-        compiled(write_peak, cpu, torch.float32), CONSTANTS, {"threads": threads, "workers": threads, "team": 1}, 1
-    )
+    run = launcher(compiled(write_peak, cpu, torch.float32), (), {}, 0, threads, threads)
     return partial(run, 0), 2 * threads * CHAINS * ROUNDS * cpu.lanes(torch.float32)

@@ -3,14 +3,17 @@
 import ctypes
 import mmap
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ostinato.backends.replay import bind_addresses
+from ostinato.backends.simd.cpu import LINE_BYTES
 from ostinato.backends.simd.threads import STACK_BYTES
 from ostinato.errors import UnsupportedError
+from ostinato.spec.sizes import rounded_up
 
 HUGE_PAGE_BYTES = 2**21
 MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux has it
@@ -39,3 +42,9 @@ def launch(
         if MADV_HUGEPAGE and tensor is not None and tensor.nbytes >= 2 * HUGE_PAGE_BYTES:
             bind_addresses(_ask_for_huge_pages, (tensor, tensor.nbytes))()
     bind_addresses(run, tuple(0 if tensor is None else tensor for tensor in (workspace, *tensors)))()
+
+
+def laid_out(elements: dict[str, int], itemsize: int, total: str) -> dict[str, int]:
+    """Each buffer's offset in bytes, in lines of its own, and under one more name their end."""
+    offsets = accumulate((rounded_up(count * itemsize, LINE_BYTES) for count in elements.values()), initial=0)
+    return dict(zip((*elements, total), offsets, strict=True))

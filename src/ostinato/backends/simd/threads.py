@@ -43,8 +43,8 @@ _library = ctypes.CDLL(torch._C.__file__)
 
 
 @cache
-def _runtime_addresses() -> dict[str, int]:
-    return {name: ctypes.cast(getattr(_library, name, None), ctypes.c_void_p).value or 0 for name in RUNTIME}
+def _runtime_addresses() -> list[int]:
+    return [ctypes.cast(getattr(_library, name, None), ctypes.c_void_p).value or 0 for name in RUNTIME]
 
 
 def usable_cores() -> int:
@@ -59,19 +59,26 @@ def release_threads_before_forks() -> bool:
     return pause is not None
 
 
-def launcher(entry: int, names: Sequence[str], constants: Mapping[str, int], addresses: int) -> Callable[..., int]:
-    """A function of the addresses that follow the named constants. It releases the GIL, and returns 1 if it is refused."""
-    known = _runtime_addresses() | dict(constants)
-    start = struct.pack(f"{len(RUNTIME) + len(names)}q", *(known[name] for name in (*RUNTIME, *names)))
-    run, pack = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(entry), struct.Struct(f"{addresses}q").pack
-    return lambda *values: run(start + pack(*values))
+def launcher(
+    entry: int,
+    names: Sequence[str],
+    constants: Mapping[str, int],
+    tensors: int,
+    threads: int,
+    workers: int,
+    team: int = 1,
+) -> Callable[..., int]:
+    """A function of the workspace's and the tensors' addresses. It releases the GIL, and returns 1 if it is refused."""
+    values = *_runtime_addresses(), threads, workers, team, *(constants[name] for name in names)
+    start, pack = struct.pack(f"{len(values)}q", *values), struct.Struct(f"{1 + tensors}q").pack
+    run = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(entry)
+    return lambda *addresses: run(start + pack(*addresses))
 
 
 def _arguments(block: Value, names: Sequence[str]) -> Any:
-    integers, known = Integers(block), (*RUNTIME, *names)
-    return SimpleNamespace(
-        **{name: integers[place] for place, name in enumerate(known)}, addresses=integers + len(known)
-    )
+    integers, known = Integers(block), (*RUNTIME, "threads", "workers", "team", *names)
+    named = {name: integers[place] for place, name in enumerate(known)}
+    return SimpleNamespace(**named, addresses=integers + len(known))
 
 
 def write_entry(

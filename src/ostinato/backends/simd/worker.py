@@ -16,50 +16,22 @@ from ostinato.backends.simd.threads import FLAG_BYTES, Barrier
 
 UNIT_GRAIN = 16  # a member's units are whole vectors and whole cache lines
 
-SHARED = ("states", "between", "operands")  # a team's buffers, and then a member's
-PRIVATE = (
-    "tables",
-    "zeros",
-    "scratch",
-    "inputs",
-    "input_products",
-    "products",
-    "bias_sums",
-    "input_room",
-    "recurrent_room",
-    "projection_room",
-)
-CONSTANTS = (
-    *("threads", "workers", "team", "teams", "groups", "group_size", "capacity", "product", "input_reading", "reading"),
-    *(
-        "input_size",
-        "hidden",
-        "width",
-        "directions",
-        "reverse",
-        "steps",
-        "batch",
-        "step_stride",
-        "batch_stride",
-        "first_slot",
-    ),
-    *(
-        "record_pitch",
-        "gradient_pitch",
-        "projected_column",
-        "output_column",
-        "memory_column",
-        "memory_stride",
-        "unprojected_column",
-        "statistics_column",
-    ),
-    *("pitch", "products_pitch", "operand_pitch", "team_bytes", "member_bytes", *SHARED, *PRIVATE),
-)
+# A team's buffers, and a member's.
+SHARED = ("states", "between", "operands")
+ROOMS = ("input_room", "recurrent_room", "projection_room")
+PRIVATE = ("tables", "zeros", "scratch", "inputs", "input_products", "products", "bias_sums", *ROOMS)
+
+OF_CALL = ("steps", "step_stride", "batch_stride", "first_slot", "record_pitch", "gradient_pitch")
+OF_LAYER = ("product", "batch", "input_size", "hidden", "width", "directions", "reverse", "memory_stride")
+COLUMNS = ("projected_column", "output_column", "memory_column", "unprojected_column", "statistics_column")
+OF_PLAN = ("teams", "groups", "group_size", "capacity", "reading", "input_reading", "team_bytes", "member_bytes")
+CONSTANTS = (*OF_CALL, *OF_LAYER, *COLUMNS, *OF_PLAN, "pitch", "products_pitch", "operand_pitch", *SHARED, *PRIVATE)
+
 # The addresses start with these. Then come those of each state, and those of each direction's weights.
 TENSORS = ("workspace", "x", "output", "record", "gradients", "mask", "lengths", "resets", "offsets", "sums")
 OF_STATES = ("entering", "leaving", "histories")
 WEIGHTS = ("input_matrix", "input_bias", "recurrent_bias", "recurrent_matrix", "projection_matrix")  # and the vectors
-TABLES = ("rows", "members", "restarts", "ends", "factors", "buffers")
+TABLES = ("rows", "rows_ahead", "members", "restarts", "ends", "factors", "buffers")
 
 
 class ScanConfig(NamedTuple):
@@ -147,18 +119,12 @@ class Worker:
         if name != "projection" and not is_backward:
             bias = self.weight(direction, WEIGHTS.index(f"{name}_bias"))
             bias = where(bias == 0, 0, (tensor(bias) + start).address)
-        matrix.describe(
-            source=(source + (start if is_backward else start * pitch)).address,
-            bias=bias,
-            pitch=pitch,
-            depth=depth,
-            is_by_column=int(not is_backward),
-            reading=args.input_reading if name == "input" else args.reading,
-            gates=gates,
-            gate_stride=args.hidden,
-            units=stop - start,
-            room=self.buffers[f"{name}_room"].address,
+        first, room = source + (start if is_backward else start * pitch), self.buffers[f"{name}_room"]
+        reading, gated = (
+            args.input_reading if name == "input" else args.reading,
+            {"gates": gates, "gate_stride": args.hidden},
         )
+        matrix.describe(first, pitch, int(not is_backward), stop - start, depth, reading, room, bias=bias, **gated)
 
     def tasks(self, on_new_direction: Callable[[Value], None]) -> Iterator["Task"]:
         args = self.args
@@ -229,17 +195,21 @@ class Task:
             items, first = Variable(0), done.value
             limit = at_most(first + args.capacity, self.steps)
             for _ in repeat_while(lambda: (done.value < limit) & (items.value + self.size <= args.capacity)):  # noqa: B023
-                self._list_step(where(descends, self.steps - 1 - done.value, done.value), items, on_padding)
+                self._list_step(
+                    where(descends, self.steps - 1 - done.value, done.value), where(descends, -1, 1), items, on_padding
+                )
                 self.worker.tables["ends"][done.value - first + 1] = items.value
                 done.value += 1
             self.worker.tables["ends"][0] = 0
             yield Chunk(self.worker.tables["ends"], first, done.value, items.value)
 
-    def _list_step(self, step: Value, items: Variable, on_padding: Callable[[Value], None]) -> None:
+    def _list_step(self, step: Value, stride: Value, items: Variable, on_padding: Callable[[Value], None]) -> None:
         args, tables = self.worker.args, self.worker.tables
         first_row, members = Variable(step * args.step_stride), Variable(self.size)
+        ahead = Variable(stride * args.step_stride)  # to the rows of the pass's next step, which are worth prefetching
         with when(self.offsets != 0):
             first_row.value, members.value = Integers(self.offsets)[step], self._members_below(self._batch_size(step))
+            ahead.value = Integers(self.offsets)[at_least(step + stride, 0)] - first_row.value
         for member in loop(0, members.value):
             sequence, length, restarts = self.first + member * self.stride, Variable(args.steps), Variable(0)
             row = first_row.value + sequence * args.batch_stride
@@ -254,7 +224,7 @@ class Task:
                     restarts.value = where(is_set(self.resets, row + lag * args.step_stride), 1, 0)
                 item = items.value
                 tables["rows"][item], tables["members"][item], tables["restarts"][item] = row, member, restarts.value
-                items.value = item + 1
+                tables["rows_ahead"][item], items.value = ahead.value * args.directions, item + 1
 
 
 class Chunk(NamedTuple):

@@ -17,10 +17,12 @@ from ostinato.cli.bench.results import Results
 from ostinato.cli.bench.timing import DEFAULT_SECONDS
 from ostinato.cli.bench.workloads import DTYPES, EXTRAS, Workload, draw_sweep, load_workloads
 from ostinato.cli.usage import UsageError, output_path, positive_float, positive_int, writing
+from ostinato.engine.choice import ALGORITHMS
 from ostinato.testing.reference import GATES
 
 CHART_FORMATS = (".png", ".svg", ".pdf")
 CPU_SWEEP_BUDGET = 0.005
+MAX_THREADS = 1024
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -28,7 +30,8 @@ def register(commands: argparse._SubParsersAction) -> None:
         "bench",
         help="race torch.nn, accuracy first",
         description="Race torch.nn (cuDNN, on an NVIDIA GPU) in inference and training, after checking accuracy. "
-        "By default it runs every shipped workload on a GPU, or one small shape on a CPU. Exits 1 if a row fails.",
+        "On a CPU it also races ONNX Runtime and OpenVINO, where they and onnxscript are installed. "
+        "By default it runs every workload that is shipped for the device. Exits 1 if a row fails.",
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
@@ -36,7 +39,14 @@ def register(commands: argparse._SubParsersAction) -> None:
     add("--list", action="store_true", help="show the workloads and stop")
     add("--sweep", nargs="?", const=40, type=positive_int, metavar="COUNT", help="draw fresh shapes (40)")
     add("--seed", type=_seed, default=0, help="for the sweep, the weights and the inputs (0)")
-    add("--algorithm", choices=["auto", "persistent", "stepwise", "loop"], default="auto", help="force one of ours")
+    add(
+        "--algorithm",
+        choices=[name for name in ALGORITHMS if name != "native"],
+        default="auto",
+        help="force one of ours",
+    )
+    add("--cpu", action="store_true", help="race on the CPU although there is a GPU")
+    add("--threads", type=positive_int, metavar="N", help="for every engine on a CPU (PyTorch's default)")
     add("--portable", action="store_true", help="use only the plain-Triton kernels")
     add("--seconds", type=positive_float, default=DEFAULT_SECONDS, help="time for each measurement (%(default)s)")
 
@@ -63,7 +73,9 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("--plot needs matplotlib: pip install matplotlib")
     _require_distinct_files(options)
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device("cuda" if torch.cuda.is_available() and not options.cpu else "cpu")
+    if options.threads:
+        torch.set_num_threads(min(options.threads, MAX_THREADS))
     if options.list:
         for workload in _select(options, device):
             console.print(f"{workload.name:16} {workload.regime:7} {workload}")
@@ -97,7 +109,7 @@ def _measure(options: argparse.Namespace, device: torch.device, console: Console
     report.print_header(console, results.setup)
     for workload in workloads:
         results.rows.append(race(workload, device, results.setup))
-        report.print_row(console, results.rows[-1])
+        report.print_row(console, results.rows[-1], results.setup)
         if options.json:
             with writing("--json", options.json):
                 results.save(options.json)
@@ -113,7 +125,7 @@ def _recall(options: argparse.Namespace, console: Console) -> Results:
         raise UsageError(f"--from cannot read {options.saved} as saved results: {error}") from error
     report.print_header(console, results.setup)
     for row in results.rows:
-        report.print_row(console, row)
+        report.print_row(console, row, results.setup)
     return results
 
 
@@ -128,10 +140,8 @@ def _select(options: argparse.Namespace, device: torch.device) -> list[Workload]
     on_cpu = device.type == "cpu"
     if options.sweep:
         pool = draw_sweep(options.seed, options.sweep, CPU_SWEEP_BUDGET if on_cpu else 1.0)
-    elif on_cpu and not options.names and not options.list:
-        return [Workload()]
     else:
-        pool = load_workloads()
+        pool = load_workloads(on_cpu)
     chosen = {} if options.names else pool
     for name in options.names:
         matches = {key: workload for key, workload in pool.items() if name in (key, workload.regime)}

@@ -1,10 +1,12 @@
 """Modules and inputs for a workload, bound into calls that take no arguments."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,6 +57,10 @@ class Contender:
         """The output and the final states, in eval mode and without autograd."""
         with torch.no_grad():
             return self._forward(training=False)
+
+    def bound_for_inference(self) -> Callable[[], Any]:
+        """The module's call alone, to repeat under `torch.no_grad`. It lasts until the next call that trains."""
+        return partial(self.module.eval(), self.input, self.hx, **self.options)
 
     def train(self) -> tuple[list[Tensor], tuple[Tensor, ...]]:
         """The output and the final states, and the gradient of each of `leaves`."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ostinato.backends.registry import backend_for
 from ostinato.cli.bench.timing import time_eager
 from ostinato.cli.bench.workloads import DTYPES, Workload
 
@@ -18,6 +19,7 @@ class Ceilings:
     teraflops: float
     terabytes_per_second: float
     exchange_microseconds: float = EXCHANGE_MICROSECONDS
+    is_cpu: bool = False  # whose floor is the arithmetic alone, since its caches hold much of the rest
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,20 @@ def measure_ceilings() -> Ceilings:
     return Ceilings(2 * side**3 / product_ms / 1e9, 2 * source.nbytes / copy_ms / 1e9)
 
 
+def measure_cpu_ceilings() -> Ceilings | None:
+    """The float32 rate of multiply-adds in registers, on all of PyTorch's threads."""
+    backend = backend_for(torch.device("cpu"), torch.float32, "simd", torch.get_num_threads())
+    if isinstance(backend, str):
+        return None
+    call, operations = backend.peak_call()  # type: ignore[attr-defined]
+    return Ceilings(operations / min(time_eager(call, seconds=0.03) for _ in range(3)) / 1e9, 0.0, 0.0, is_cpu=True)
+
+
 def floor_of(workload: Workload, ceilings: Ceilings, *, training: bool) -> Floor:
     operations = 2 * workload.positions * workload.matrix_elements
+    if ceilings.is_cpu:
+        factor = (3 if training else 1) * (2 if workload.dtype == "float64" else 1)
+        return Floor(factor * operations / ceilings.teraflops / 1e9, "arithmetic")
     if workload.dtype == "float32" and not workload.tf32:
         operations *= PRODUCTS_WITHOUT_TF32
     elements = workload.positions * (workload.input + workload.output_width) + workload.matrix_elements

@@ -9,6 +9,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from ostinato.cli.bench.results import METRICS, PHASES, Results, Row, Setup
 
+LATER_FIELDS = {"peers", "threads", "is_cpu"}  # which files of release 0.1.0 lack
 LARGEST_FIGURE = 1e12  # and its inverse the smallest, so that every ratio is finite and positive
 
 
@@ -36,9 +37,11 @@ def _typed(value: Any, kind: Any, where: str) -> Any:
         return {key: _typed(item, get_args(kind)[1], f"{where}.{key}") for key, item in value.items()}
     if stored is dict:
         hints = get_type_hints(kind)
-        if missing := hints.keys() - value.keys():
+        if missing := hints.keys() - value.keys() - LATER_FIELDS:
             raise ValueError(f"{where}.{min(missing)} is missing")
-        return kind(**{name: _typed(value[name], hint, f"{where}.{name}") for name, hint in hints.items()})
+        return kind(
+            **{name: _typed(value[name], hint, f"{where}.{name}") for name, hint in hints.items() if name in value}
+        )
     return kind(value)
 
 
@@ -47,10 +50,15 @@ def _check_row(row: Row, setup: Setup, where: str) -> None:
         raise ValueError(f"{where}.errors must have tensors for {' and '.join(PHASES)}")
     if row.exception is None and row.races.keys() != set(PHASES):
         raise ValueError(f"{where}.races must have {' and '.join(PHASES)}")
-    metrics = list(METRICS) if setup.ceilings else ["eager_ms"]
+    metrics = list(METRICS) if setup.is_on_gpu else ["eager_ms", *["peak_mb"] * (setup.threads > 0)]
     for phase, race in row.races.items():
         if not race.ours.keys() == race.baseline.keys() == set(metrics) or (race.floor and not setup.ceilings):
             raise ValueError(f"{where}.races.{phase} must have exactly the figures {', '.join(metrics)}")
-        for name, figure in (*race.ours.items(), *race.baseline.items(), ("floor", race.floor.ms if race.floor else 1)):
+        for name, figure in (
+            *race.ours.items(),
+            *race.baseline.items(),
+            *race.peers.items(),
+            ("floor", race.floor.ms if race.floor else 1),
+        ):
             if not 1 / LARGEST_FIGURE < figure < LARGEST_FIGURE:
                 raise ValueError(f"{where}.races.{phase} has {name} {figure:g}, which no run measures")

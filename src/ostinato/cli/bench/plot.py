@@ -7,10 +7,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from ostinato.cli.bench.results import PHASES, Results, mean_gains
+from ostinato.cli.bench.results import OVER_PEERS, PHASES, Results, mean_gains
 from ostinato.cli.text import printable
 
-SERIES = {"replayed_ms": ("replayed from a CUDA graph", "#1f5fa8"), "eager_ms": ("called eagerly", "#f0a848")}
+SERIES = {
+    "replayed_ms": ("both replayed from a CUDA graph", "#1f5fa8"),
+    "eager_ms": ("both called eagerly", "#f0a848"),
+    OVER_PEERS: ("over the fastest of torch.nn and the other engines", "#3d8f5f"),
+}
 STYLE = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "ostinato", "text.parse_math": False}
 LINE_HEIGHT = 0.8  # of the distance between two workloads, shared by their bars
 GAP = 0.5  # between regimes
@@ -35,7 +39,7 @@ def draw(results: Results, path: Path) -> None:
             label.set_fontweight("bold" if label.get_text().startswith(MEAN) else "normal")
         kernels = "Ostinato's plain-Triton kernels" if setup.portable else "Ostinato"
         title = printable(f"{kernels} against {setup.baseline} on {setup.device}")
-        figure.suptitle(title, fontsize=13, fontweight="bold")
+        figure.suptitle(title + f", {setup.threads} threads" * (setup.threads > 1), fontsize=13, fontweight="bold")
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
         figure.savefig(path, dpi=150)
 
@@ -57,14 +61,14 @@ def _lines(results: Results) -> list[Line]:
 
 
 def _draw_panel(panel: Axes, phase: str, lines: list[Line], baseline: str) -> None:
-    metrics = [metric for metric in SERIES if metric in lines[0][2][phase]]
+    metrics = [metric for metric in SERIES if all(metric in gains[phase] for _, _, gains in lines)]
     thickness = LINE_HEIGHT / len(metrics)
     for index, metric in enumerate(metrics):
         mode, color = SERIES[metric]
         gains = [by_phase[phase][metric] for _, _, by_phase in lines]
         heights = [height - LINE_HEIGHT / 2 + (index + 0.5) * thickness for _, height, _ in lines]
         # Bars start at parity, so a loss points left.
-        bars = panel.barh(heights, [gain - 1 for gain in gains], thickness, left=1, color=color, label=f"both {mode}")
+        bars = panel.barh(heights, [gain - 1 for gain in gains], thickness, left=1, color=color, label=mode)
         panel.bar_label(bars, [f"{gain:.2f}" if gain < 1 else f"{gain:.1f}" for gain in gains], padding=2, fontsize=7)
     panel.set_xscale("log", base=2)
     panel.use_sticky_edges = False

@@ -13,6 +13,7 @@ from ostinato.cli.text import markdown_literal, printable
 
 # Pass; ours, baseline and gain when replayed, and when eager; the two peaks; time over floor. 80 columns in all.
 WIDTHS = (11, 7, 8, 6, 7, 8, 6, 6, 6, 6)
+CPU_WIDTHS = (11, 9, 9, 8, 9, 9, 8)
 
 
 def print_header(console: Console, setup: Setup) -> None:
@@ -21,10 +22,10 @@ def print_header(console: Console, setup: Setup) -> None:
     console.print()
     titles = ["", "replay", "ms", "", "eager", "ms", "", "peak", "MB", "over"]
     sides = ["", *["ours", setup.baseline, "gain"] * 2, "ours", "theirs", "floor"]
-    console.print(_grid([titles, sides]), style="bold")
+    console.print(_grid(_shown([titles, sides], setup)), style="bold")
 
 
-def print_row(console: Console, row: Row) -> None:
+def print_row(console: Console, row: Row, setup: Setup) -> None:
     heading = Text.assemble((printable(row.workload.name), "bold cyan"), printable(f"  {row.workload}"))
     console.print(heading)
     if row.errors:
@@ -34,7 +35,10 @@ def print_row(console: Console, row: Row) -> None:
     for problem in _problems(row):
         console.print(f"  {printable(problem)}", style="red")
     if row.races:
-        console.print(_grid([f"  {phase}", *_figures(race)] for phase, race in row.races.items()))
+        console.print(_grid(_shown(([f"  {phase}", *_figures(race)] for phase, race in row.races.items()), setup)))
+    for race in row.races.values():
+        for name, time in race.peers.items():
+            console.print(printable(f"  {name}: {_number(time)} ms, a gain of {time / race.ours['eager_ms']:.2f}x"))
     for plan in dict.fromkeys(race.plan for race in row.races.values()):
         console.print(f"  {printable(plan)}", style="dim")
 
@@ -60,12 +64,16 @@ def markdown(results: Results) -> str:
         blocks += [f"### {markdown_literal(_means_title(name, rows, setup))}", _markdown_table(_means(rows))]
     for phase in PHASES:
         titles = ["Workload", "Replayed ms", them, "Gain", "Eager ms", them, "Gain", "Peak MB", them]
-        lines = [[*titles, "Over floor", "Floor ms", "Error", them, "Plan"]]
+        peers = dict.fromkeys(name for row in results.rows if phase in row.races for name in row.races[phase].peers)
+        lines = [[*titles, "Over floor", "Floor ms", *peers, "Error", them, "Plan"]]
         for row in results.rows:
             if race := row.races.get(phase):
                 floor = f"{_number(race.floor.ms)} ({race.floor.bound})" if race.floor else "-"
-                lines.append([row.workload.name, *_figures(race), floor, *_worst_errors(row, [phase]), race.plan])
-        blocks += [f"### {phase.capitalize()}", _markdown_table(lines)]
+                others = (_number(race.peers[name]) if name in race.peers else "-" for name in peers)
+                lines.append(
+                    [row.workload.name, *_figures(race), floor, *others, *_worst_errors(row, [phase]), race.plan]
+                )
+        blocks += [f"### {phase.capitalize()}", _markdown_table(_shown(lines, setup))]
     shapes = [[row.workload.name, str(row.workload), "; ".join(_problems(row)) or "accurate"] for row in results.rows]
     blocks += ["### Workloads", _markdown_table([["Workload", "Shape (input>hidden>projection)", "Verdict"], *shapes])]
     extras = {row.workload.extra for row in results.rows}
@@ -80,12 +88,20 @@ def _describe(setup: Setup) -> list[str]:
         f"medians over {setup.seconds:g} s or three calls, with warm caches. Errors are relative L2 against float64.",
     ]
     if not (ceilings := setup.ceilings):
+        return lines
+    if ceilings.is_cpu:
+        rate = f"{ceilings.teraflops * 1000:.0f} GFLOP/s"
         return [
             *lines,
-            'No GPU: eager times only, with "loop" forced where the modules would call PyTorch\'s operator.',
+            f"Threads for each engine: {setup.threads}. Floors use the {rate} of multiply-adds measured in this run.",
         ]
     rates = f"{ceilings.teraflops:.0f} TFLOP/s (float16) and {ceilings.terabytes_per_second:.2f} TB/s"
     return [*lines, f"Floors use {rates} as measured in this run, and {ceilings.exchange_microseconds} us a step."]
+
+
+def _shown(lines: Iterable[list[str]], setup: Setup) -> list[list[str]]:
+    """A CPU has no replayed times, which are the first three figures."""
+    return [line if setup.is_on_gpu else [line[0], *line[4:]] for line in lines]
 
 
 def _number(value: float) -> str:
@@ -100,7 +116,8 @@ def _figures(race: Race) -> list[str]:
         cells += [_number(side[metric]) if measured else "-" for side in (race.ours, race.baseline)]
         if metric != "peak_mb":
             cells.append(f"{race.gain(metric):.2f}x" if measured else "-")
-    return [*cells, f"{race.ours['replayed_ms'] / race.floor.ms:.1f}x" if race.floor else "-"]
+    time, digits = (race.ours["replayed_ms"], 1) if "replayed_ms" in race.ours else (race.ours["eager_ms"], 2)
+    return [*cells, f"{time / race.floor.ms:.{digits}f}x" if race.floor else "-"]
 
 
 def _worst_errors(row: Row, phases: Iterable[str]) -> tuple[str, str]:
@@ -121,16 +138,15 @@ def _means_title(name: str, rows: list[Row], setup: Setup) -> str:
 def _means(rows: list[Row]) -> list[list[str]]:
     lines = [["Pass", "Measure", "Geometric mean", "Lowest"]]
     for phase in PHASES:
-        means = mean_gains(rows, phase)
-        for metric in filter(means.__contains__, METRICS):
-            lowest, name = min((row.races[phase].gain(metric), row.workload.name) for row in rows)
-            lines.append([phase, METRICS[metric], f"{means[metric]:.2f}x", f"{lowest:.2f}x {name}"])
+        for metric, mean in mean_gains(rows, phase).items():
+            lowest, name = min((row.races[phase].gains[metric], row.workload.name) for row in rows)
+            lines.append([phase, METRICS.get(metric, "over the fastest peer"), f"{mean:.2f}x", f"{lowest:.2f}x {name}"])
     return lines
 
 
-def _grid(lines: Iterable[Sequence[str]]) -> Table:
+def _grid(lines: Sequence[Sequence[str]]) -> Table:
     """Fixed widths, so that rows printed one at a time line up."""
-    first, *others = WIDTHS
+    first, *others = WIDTHS if len(lines[0]) == len(WIDTHS) else CPU_WIDTHS
     columns = [Column(width=width + 1, justify="right", overflow="fold") for width in others]
     grid = Table.grid(Column(width=first), *columns)
     for line in lines:

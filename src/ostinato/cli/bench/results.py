@@ -10,8 +10,9 @@ from ostinato.cli.bench.floor import Ceilings, Floor
 from ostinato.cli.bench.workloads import Workload
 
 PHASES = ("inference", "training")
-# Less is better in each. A CPU has only the eager time.
+# Less is better in each. A CPU has no replayed time.
 METRICS = {"replayed_ms": "replayed", "eager_ms": "eager", "peak_mb": "memory"}
+OVER_PEERS = "fastest_peer"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,14 @@ class Race:
     ours: dict[str, float]
     baseline: dict[str, float]
     floor: Floor | None
+    peers: dict[str, float] = field(default_factory=dict)  # other engines' eager milliseconds
+
+    @property
+    def gains(self) -> dict[str, float]:
+        """By metric, and over the fastest of the baseline and the peers."""
+        found = {metric: self.gain(metric) for metric in METRICS if metric in self.ours}
+        fastest = min([self.baseline["eager_ms"], *self.peers.values()])
+        return found | {OVER_PEERS: fastest / self.ours["eager_ms"]} if self.peers else found
 
     def gain(self, metric: str) -> float:
         """How many times faster, or smaller, ours is."""
@@ -58,6 +67,11 @@ class Setup:
     seed: int
     seconds: float
     ceilings: Ceilings | None
+    threads: int = 0  # on a CPU
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.ceilings is not None and not self.threads
 
 
 @dataclass
@@ -80,5 +94,6 @@ class Results:
 
 def mean_gains(rows: list[Row], phase: str) -> dict[str, float]:
     """The geometric mean of the rows' gains, by metric."""
-    races = [row.races[phase] for row in rows]
-    return {metric: statistics.geometric_mean(race.gain(metric) for race in races) for metric in races[0].ours}
+    gains = [row.races[phase].gains for row in rows]
+    shared = (metric for metric in gains[0] if all(metric in own for own in gains))
+    return {metric: statistics.geometric_mean(own[metric] for own in gains) for metric in shared}

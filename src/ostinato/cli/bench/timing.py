@@ -1,11 +1,13 @@
 """Time and memory of a call that takes no arguments."""
 
 import functools
+import os
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 
 import torch
 
@@ -13,7 +15,7 @@ Call = Callable[[], object]
 
 DEFAULT_SECONDS = 0.1
 SAMPLES = 5
-WARM_UP_CALLS = 4  # with the first two, enough to pass the calls that record tapes, which can take tens of ms more
+WARM_UP_CALLS = 4  # with the first two, enough to pass the calls that record replays, which can take tens of ms more
 WARM_UP_SECONDS = 1.0  # beside a slower call, recording does not show
 FEWEST_SAMPLES = 3  # for calls so slow that they overrun the time allowed
 
@@ -45,9 +47,15 @@ def time_replayed(call: Call, seconds: float = DEFAULT_SECONDS) -> float:
     return time_eager(graph.replay, seconds)
 
 
-def peak_memory(call: Call) -> float:
-    """The most megabytes of GPU memory that a warmed-up call adds, its results included."""
+def peak_memory(call: Call, device: torch.device | str = "cuda") -> float:
+    """The most megabytes that a warmed-up call adds in PyTorch's allocator, its results included."""
     call()
+    if torch.device(device).type == "cpu":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints each start and stop
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            call()
+        changes = sorted((event.start_ns(), event.nbytes()) for event in profile.kineto_results.events())  # type: ignore[union-attr]
+        return max(accumulate(size for _, size in changes)) / 1e6
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
