@@ -85,7 +85,7 @@ def main() -> None:
     example = ours.codes[batches[0, :-1]]
     native = ostinato.explain(ours.lstm, example).algorithm == "native"
     if native:
-        console.print("Our GPU kernels cannot run here, so ostinato.LSTM would call PyTorch's own operator.")
+        console.print("Our kernels cannot run here, so ostinato.LSTM would call PyTorch's own operator.")
         console.print('To compare two implementations, this run forces the slower "loop" instead.')
 
     table = Table("Step", "ostinato loss", "torch.nn loss", "ostinato ms", "torch.nn ms")

@@ -81,7 +81,7 @@ def main() -> int:
     ours, theirs = (kind(x.shape[2], exact.y.shape[2], device=device).eval() for kind in (ostinato.LSTM, nn.LSTM))
     for module in ours, theirs:
         module.load_state_dict(weights)
-    # Left to choose, a CPU would run PyTorch's operator on both sides.
+    # Left to choose, a device without our kernels would run PyTorch's operator on both sides.
     algorithm = "loop" if ostinato.explain(ours, x).algorithm == "native" else "auto"
 
     console = Console(markup=False, highlight=False)

@@ -23,6 +23,7 @@ from ostinato.cli.bench import (
     draw_sweep,
     load_workloads,
     peak_memory,
+    peers,
     precision,
     time_eager,
     time_replayed,
@@ -36,6 +37,13 @@ from ostinato.cli.bench.results import PHASES, Race, Results, Row, Setup
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMALL = Workload(input=5, hidden=8, batch=7, steps=10)
 SMALL_FLAGS = ["--input", "5", "--hidden", "8", "--batch", "7", "--steps", "10"]
+
+
+@pytest.fixture(autouse=True)
+def without_peers(request, monkeypatch):
+    """Exporting for them takes seconds a row."""
+    if "peers" not in request.node.name:
+        monkeypatch.setitem(command.race.__globals__, "time_peers", lambda *arguments: {})
 
 
 def bench(*arguments):
@@ -64,7 +72,7 @@ def test_a_shape_is_checked_and_timed(flags, tmp_path, capsys):
     for phase in PHASES:
         assert "native" not in row.races[phase].plan
         assert row.races[phase].ours.keys() == (
-            {"eager_ms", "replayed_ms", "peak_mb"} if DEVICE == "cuda" else {"eager_ms"}
+            {"eager_ms", "replayed_ms", "peak_mb"} if DEVICE == "cuda" else {"eager_ms", "peak_mb"}
         )
 
 
@@ -103,13 +111,36 @@ def test_failing_rows_are_reported_and_the_others_still_run(monkeypatch, tmp_pat
     monkeypatch.setattr(ostinato, "GRU", Raising)
     monkeypatch.setattr(ostinato, "RNN", Skewed)
     table = {cell: replace(SMALL, name=cell, cell=cell) for cell in ("gru", "tanh", "lstm")}
-    monkeypatch.setattr(command, "load_workloads", lambda: table)
+    monkeypatch.setattr(command, "load_workloads", lambda for_cpu: table)
     assert bench(*table, "--json", tmp_path / "run.json") == 1
     text = capsys.readouterr().out
     assert "raised RuntimeError: planted [fault]" in text
     assert "INACCURATE" in text
     assert "left out of the means: gru, tanh" in text
     assert [row.passed for row in load_results(tmp_path / "run.json").rows] == [False, False, True]
+
+
+@pytest.mark.parametrize("flags", ["--steps 1", "--cell gru --bidirectional --extra packed"])
+def test_a_cpu_also_races_its_peers(flags, tmp_path, capsys, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.delitem(peers.PEERS, "OpenVINO")
+    files = ["--json", tmp_path / "run.json", "--markdown", tmp_path / "run.md", "--plot", tmp_path / "run.svg"]
+    assert bench("--cpu", *SMALL_FLAGS, *flags.split(), *files) == 0
+    race = load_results(tmp_path / "run.json").rows[0].races["inference"]
+    assert (
+        race.gains["fastest_peer"] == min(race.peers["ONNX Runtime"], race.baseline["eager_ms"]) / race.ours["eager_ms"]
+    )
+    assert "over the fastest peer" in capsys.readouterr().out
+    assert "| ONNX Runtime |" in (tmp_path / "run.md").read_text()
+
+
+def test_a_row_that_is_left_to_pytorch_stands_apart(capsys):
+    assert bench("--cpu", "--cell", "tanh", "--steps", "1", "--hidden", "8") == 0
+    assert "1 PyTorch-operator row" in capsys.readouterr().out
+
+
+def test_peak_memory_on_a_cpu_counts_what_is_held_at_once():
+    assert peak_memory(lambda: [torch.zeros(10**6).sum() for _ in range(3)], "cpu") == pytest.approx(4, rel=0.01)
 
 
 def gpu_results():
@@ -237,9 +268,9 @@ def test_text_stays_text(saved, capsys):
 
 
 def test_module_entry_point_lists_a_regime(pytestconfig):
-    arguments = [sys.executable, "-m", "ostinato", "bench", "--list", "step"]
+    arguments = [sys.executable, "-m", "ostinato", "bench", "--cpu", "--list", "wide"]
     listed = subprocess.run(arguments, capture_output=True, text=True, check=True, cwd=pytestconfig.rootpath / "src")
-    assert [line.split()[0] for line in listed.stdout.splitlines()] == ["rl-rollout", "transducer-step"]
+    assert [line.split()[0] for line in listed.stdout.splitlines()] == ["clair3", "mappo-update"]
 
 
 def test_shipped_workloads():

@@ -176,7 +176,7 @@ def test_a_vast_batch_is_refused_before_its_lengths_are_built(run, monkeypatch):
     monkeypatch.setattr(memory, "host_bytes", lambda: 2**34)
     monkeypatch.setattr(memory, "free_bytes", lambda gpu: 2**30)
     monkeypatch.delattr(Job, "lengths")
-    assert run("rnn_seq -n 200000000 -k 2 -H 1 -W 1 -V 0 -c 1")[0] == 2
+    assert run("rnn_seq -n 200000000 -k 2 -H 1 -W 1 -V 0 -c 1 --rnnalgo 1")[0] == 2
 
 
 def test_the_command_is_echoed_before_it_runs(run, monkeypatch):

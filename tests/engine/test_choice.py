@@ -18,22 +18,38 @@ def explained(**options):
     return ostinato.explain(ostinato.GRU(8, 16, 2), X, **options)
 
 
-def test_a_cpu_gets_native_where_that_can_express_the_call():
-    assert explained().algorithm == "native"
-    assert "GPU" in explained().reason
-    for name, value in (("lengths", [5, 1, 3]), ("resets", torch.zeros(5, 3))):
-        assert explained(**{name: value}).algorithm == "loop"
-        assert name in explained(**{name: value}).reason
+def test_a_cpu_gets_its_kernels_with_or_without_masks():
+    for options in ({}, {"lengths": [5, 1, 3]}, {"resets": torch.zeros(5, 3)}):
+        assert explained(**options).algorithm == "simd"
+        assert "layer 1 backward: simd" in str(explained(**options))
+
+
+def test_other_devices_get_native_where_that_can_express_the_call():
+    module, x = ostinato.GRU(8, 16, device="meta"), X.to("meta")
+    assert ostinato.explain(module, x).algorithm == "native"
+    explanation = ostinato.explain(module, x, lengths=[5, 1, 3])
+    assert (explanation.algorithm, "lengths" in explanation.reason) == ("loop", True)
+    with ostinato.algorithm("simd"), pytest.raises(ostinato.UnsupportedError, match="runs on a CPU"):
+        module(x)
+
+
+def test_one_small_step_of_a_plain_rnn_trains_on_pytorchs_operator():
+    cell = ostinato.RNNCell(8, 16)
+    assert ostinato.explain(cell, X[0]).algorithm == "native"
+    wanted = torch.nn.RNNCell.forward(cell, X[0])
+    torch.testing.assert_close([cell(X[0]) for _ in range(3)], [wanted] * 3, rtol=0, atol=0)
+    with torch.no_grad():
+        assert ostinato.explain(cell, X[0]).algorithm == "simd"
 
 
 def test_forcing_nests_ends_and_stays_in_its_thread():
     with ostinato.algorithm("loop"), ThreadPoolExecutor(1) as pool:
         with pytest.raises(KeyError), ostinato.algorithm("auto"):
-            assert explained().algorithm == "native"
+            assert explained().algorithm == "simd"
             raise KeyError
         assert explained().algorithm == "loop"
-        assert pool.submit(explained).result().algorithm == "native"
-    assert explained().algorithm == "native"
+        assert pool.submit(explained).result().algorithm == "simd"
+    assert explained().algorithm == "simd"
 
 
 def test_an_unknown_algorithm_lists_the_known():
@@ -84,7 +100,7 @@ def test_explain_lists_each_layer_and_pass(name):
 
 
 def test_explain_takes_cells_and_no_foreign_module():
-    assert ostinato.explain(ostinato.LSTMCell(8, 16), X[0]).algorithm == "native"
+    assert ostinato.explain(ostinato.LSTMCell(8, 16), X[0]).algorithm == "simd"
     with pytest.raises(TypeError, match=r"module.*torch\.nn"):
         ostinato.explain(torch.nn.GRU(8, 16), X)
 

@@ -26,7 +26,7 @@ randn = partial(torch.randn, device=DEVICE)
 LIKE_FLOAT64 = {"rtol": 1.3e-6, "atol": 1e-5, "check_dtype": False, "check_device": False}  # float32's defaults
 
 
-@pytest.fixture(params=["loop", "persistent", "stepwise"])
+@pytest.fixture(params=["loop", "persistent", "stepwise", *["simd"] * (DEVICE == "cpu")])
 def choice(request):
     torch.manual_seed(0)
     with ostinato.algorithm(request.param), rnn_tf32(False):

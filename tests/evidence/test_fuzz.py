@@ -13,7 +13,7 @@ from ostinato.backends.triton.families import ranked_plans
 from support.cases import LOOP, Case
 from support.forcing import Pick, compiled_part
 from support.fuzz_trials import FuzzTrial, check_sample, check_with_first_that_fits, choices_for
-from support.fuzzing import GPU_STRATA, INTERPRETER_STRATA, Sample, configuration, numbered, problems_of
+from support.fuzzing import CPU_STRATA, GPU_STRATA, INTERPRETER_STRATA, Sample, configuration, numbered, problems_of
 from support.standard import DEVICE
 from support.variants import DEVICES, FAMILIES
 
@@ -32,10 +32,13 @@ def configurations(strata, *marks):
 @pytest.mark.parametrize(
     ("index", "stratum"),
     configurations(GPU_STRATA, pytest.mark.gpu, pytest.mark.wave("fuzz"))
-    + configurations(INTERPRETER_STRATA, pytest.mark.interpreter),
+    + configurations(INTERPRETER_STRATA, pytest.mark.interpreter)
+    + configurations(CPU_STRATA),
 )
-def test_fuzz(index, stratum, failures, request, record_property):
-    drawn = configuration(SEED, index, stratum, DEVICE)
+def test_fuzz(index, stratum, failures, request, record_property, monkeypatch):
+    if stratum.family == "simd" and index % 2:  # so that its workspace too lies between bands
+        monkeypatch.setattr("ostinato.backends.simd.tensors.STACK_BYTES", 0)
+    drawn = configuration(SEED, index, stratum, "cpu" if stratum.family == "simd" else DEVICE)
     choices, pooled = choices_for(drawn), 0
     numbers = [int(os.environ["FUZZ_SAMPLE"])] if "FUZZ_SAMPLE" in os.environ else range(stratum.samples)
     for number in numbers:

@@ -27,9 +27,9 @@ KERNELS = [pytest.param(name, marks=pytest.mark.interpreter) for name in ("persi
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_automatic_choice_falls_to_the_loop_and_native_refuses(case):
+def test_automatic_choice_takes_the_kernels_and_native_refuses(case):
     trial = Trial(case)
-    assert trial.explain(Choice()).algorithm == "loop"
+    assert trial.explain(Choice()).algorithm == "simd"
     trial.check(Choice())
     with pytest.raises(ostinato.UnsupportedError, match="PyTorch's operator has no"):
         trial.run(Choice("native"))

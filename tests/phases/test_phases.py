@@ -13,7 +13,7 @@ from ostinato.engine.choice import Choice
 from ostinato.phases import Description, sizing
 from ostinato.testing import reference
 from ostinato.testing.accuracy import relative_error
-from support.cases import LOOP, Case, Trial, assert_identical
+from support.cases import Case, Trial, assert_identical
 from support.phases import through_phases
 
 ALGORITHMS = ["auto", *(pytest.param(name, marks=pytest.mark.interpreter) for name in ("persistent", "stepwise"))]
@@ -48,7 +48,7 @@ def test_the_example_in_the_docstring_runs():
 def test_phases_give_what_autograd_gives(case):
     trial = Trial(case)
     results = through_phases(trial, Choice())
-    assert_identical(results, trial.check(LOOP))
+    assert_identical(results, trial.check(Choice()))
     assert not any(result.requires_grad for result in results.values())
 
 
@@ -67,7 +67,7 @@ def test_layouts_with_empty_rows_padding_value_and_a_64_bit_seed(layout, name):
     with ostinato.algorithm(name):
         outputs = phases.forward(LSTM, weights, arrange(x), cx=cx, **options)
     gradients = phases.backward_data(outputs.reserve, arrange(dy), dhy)
-    assert outputs.explain().algorithm == name.replace("auto", "loop")
+    assert outputs.explain().algorithm == name.replace("auto", "simd")
     arrays = {name: weight.numpy() for name, weight in weights.items()}
     given = {"cx": cx.numpy(), "dy": dy.numpy(), "dhy": dhy.numpy()}
     want = reference.run("lstm", arrays, x.numpy(), lengths=lengths, dropout=0.4, seed=seed, **given)
@@ -172,7 +172,8 @@ def test_bytes_needed_of_a_deep_loop_follow_from_a_shallow_one(training, monkeyp
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
-def test_bytes_needed_allocate_nothing_for_each_step():
+@ostinato.algorithm("loop")
+def test_bytes_needed_of_the_loop_allocate_nothing_for_each_step():
     options = {"layout": "packed", "lengths": [10**7, 1]}
     assert real_peak(lambda: phases.bytes_needed(Description("tanh", 1, 1), 10**7, 2, **options)) < 10**4
 

@@ -1,6 +1,7 @@
 """Running the fuzzer's samples between guard bands, and judging them."""
 
 import math
+import random
 from dataclasses import replace
 from itertools import accumulate
 from operator import mul
@@ -11,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ostinato.engine.choice import Choice
 from ostinato.errors import UnsupportedError
 from support.cases import LOOP, InaccurateError, Trial
+from support.cpus import VECTOR_BITS, AnyPlan, simd
 from support.forcing import Pick
 from support.guards import guarded
 from support.scalings import scaled
@@ -173,6 +175,11 @@ def choices_for(configuration):
     """A plan may turn out not to fit once compiled, so there are a few to try in turn."""
     if configuration.stratum.family == "auto":
         return [Choice()]
+    if configuration.stratum.family == "simd":
+        draw = random.Random(configuration.name)
+        facts = {"dtype": configuration.case.dtype, "l2_bytes": draw.choice((2**15, 2**20))}
+        choice = simd(draw.choice(VECTOR_BITS), draw.choice((1, 2, 2, 3, 6)), **facts)
+        return [choice._replace(accepts=AnyPlan(choice.backend, configuration.name))]
     where = (configuration.families, configuration.batches, configuration.steps, facts_of(configuration.case.device))
     return [Pick(*where, f"{configuration.name} {lot}").choice for lot in range(LOTS)]
 

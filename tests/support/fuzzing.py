@@ -101,6 +101,15 @@ GPU_STRATA = [
     Stratum("triton stepwise", (24, 200), 2, **SCALED),  # plain TF32, as the control
     Stratum("warp", (24, 32), 1, **SCALED),
 ]
+ON_CPU = {"samples": 18, "batches": ((1, 6), (1, 60), (20, 500)), "oracle_seconds": 0.03}
+CPU_STRATA = [
+    Stratum("simd", (300, 700), 2, **ON_CPU | {"samples": 8, "oracle_seconds": 0.2}),
+    Stratum("simd", (17, 200), 16, **ON_CPU),
+    Stratum("simd", (1, 17), 5, **ON_CPU),
+    Stratum("simd", (2, 150), 5, kind="projected", **ON_CPU),
+    Stratum("simd", (24, 100), 4, **WRITTEN, samples=4),
+    Stratum("simd", (24, 100), 2, **SCALED | {"batches": ((32, 60),)}),
+]
 INTERPRETER_STRATA = [
     Stratum("triton persistent", (9, 24), 3, **TINY),
     Stratum("triton stepwise", (9, 24), 3, **TINY),
@@ -135,7 +144,7 @@ class Configuration:
 
     def sample(self, number):
         draw, case = random.Random(f"{self.name} {number}"), self.case
-        earlier_calls = 5 * (number % 4 == 1 and case.device != "cpu")  # only a GPU has replays
+        earlier_calls = 5 * (number % 4 == 1 and (case.device != "cpu" or self.stratum.family == "simd"))
         if isinstance(case, CellCase):
             sizes = {"batch": draw.randint(*self.batches), "steps": draw.randint(*self.steps)}
             return Sample(replace(case, **sizes, batch_first=draw.random() < 0.5), earlier_calls=earlier_calls)
@@ -270,7 +279,7 @@ def _is_feasible(stratum, case, families, batches, steps):
     least_seconds = batches[0] * steps[0] * oracle_seconds_a_row(case)
     if not _stays_in_range(case) or weight_count(case) > stratum.most_weights or least_seconds > stratum.oracle_seconds:
         return False
-    return stratum.family == "auto" or all(
+    return stratum.family in ("auto", "simd") or all(
         families[problem.backward] in {plan.family for plan in lasting_plans(problem, DEVICES["sm_90"], batches, steps)}
         for problem in problems_of(case)
     )
@@ -282,6 +291,8 @@ def configuration(seed, index, stratum, device):
     precisions = [each for each in KERNEL_PRECISIONS if device != "cpu" or each != "tf32"]
     if stratum.kind == "scaled":
         precisions = ["tf32"] if stratum.family == "hopper wide" else ["tf32", "tf32", "exact"]
+    if stratum.family == "simd":
+        precisions = ["exact"] if stratum.kind == "scaled" else ["exact", "float64", "float16", "bfloat16", "exact"]
     for attempt in range(1000):
         # Precisions take turns, unless one does not fit the stratum.
         precision, family = precisions[(index + index // 4 + attempt // 25) % len(precisions)], stratum.family

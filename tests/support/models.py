@@ -13,8 +13,7 @@ from ostinato.testing.accuracy import relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FEATURES, HIDDEN, CLASSES = 6, 16, 4
-# The CPU's automatic choice would be PyTorch's operator, and Triton's interpreter is slow.
-OURS = "auto" if DEVICE == "cuda" else "loop"
+OURS = "auto"
 TOLERANCE = 2e-5  # float32 with TF32 off, on both sides
 
 

@@ -12,7 +12,7 @@ from ostinato.backends.gemm import ColumnSum, Form, Gemm
 from ostinato.backends.masks import Dropout
 from ostinato.backends.problem import Problem
 from ostinato.spec.layer import Layer, Precision
-from ostinato.spec.network import Weights
+from ostinato.spec.network import Network, Weights
 from ostinato.spec.sequences import Rows, Sequences, Span
 
 
@@ -107,6 +107,10 @@ class Backend(ABC):
     ) -> int:
         """In how many chunks of time a stack's layers should overlap, or 0."""
         return 0
+
+    def yields_to_native(self, network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool) -> str:
+        """Why PyTorch's operator should be faster for a call that it can express, or an empty string."""
+        return ""
 
     def context(self, like: Tensor, is_refusing: bool = False) -> Hashable:
         """None, unless the current context owns only part of the device. It shows that by refusing a launch."""

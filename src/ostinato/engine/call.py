@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ostinato.backends.interface import Backend
+from ostinato.backends.loop import LOOP
 from ostinato.backends.masks import Dropout
-from ostinato.engine.choice import Choice
-from ostinato.engine.routing import route
+from ostinato.engine.choice import AUTOMATIC, Choice
+from ostinato.engine.routing import Route, route
 from ostinato.engine.schedule import Schedule, schedule_for
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Rows, Sequences
@@ -63,6 +64,12 @@ def schedule_of(
     """`obstacle` says what keeps PyTorch's operator from the call, if anything."""
     chosen = route(choice, x.device, x.dtype, obstacle, torch.get_num_threads(), kernel_obstacle)
     sizes, variant = (sequences.steps, sequences.batch), (sequences.resets is None, initial[0] is None)
+    if (
+        choice == AUTOMATIC
+        and not obstacle
+        and (reason := chosen.backend.yields_to_native(network, x.dtype, *sizes, trains))
+    ):
+        chosen = Route(LOOP, reason, is_native=True)
     precision = chosen.backend.precision(x.dtype, x.device)
     return schedule_for(network, x.dtype, precision, *sizes, sequences.layout, trains, chosen, choice, variant)
 

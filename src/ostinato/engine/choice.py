@@ -24,11 +24,14 @@ class Choice(NamedTuple):
         return plan.algorithm == "loop" or (is_named and (self.accepts is None or self.accepts(problem, plan)))
 
 
+AUTOMATIC = Choice()
+
+
 class _Setting(threading.local):
     """Not a context variable: `torch.compile` can read a thread's attribute, and compiles again when it changes."""
 
     def __init__(self) -> None:
-        self.choice = Choice()
+        self.choice = AUTOMATIC
 
 
 _setting = _Setting()

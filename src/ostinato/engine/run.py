@@ -38,7 +38,9 @@ def run(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor
 
 
 def run_addressable(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> Sequence[Any]:
-    """`run` on a back end, for addressable tensors on the current device and with autocast off."""
+    """`run`, for addressable tensors on the current device and with autocast off."""
+    if call.schedule.route.is_native:
+        return run_native(call, x, initial, weights)
     if call.is_random:
         call = call.seeded(Dropout.draw_seed(x.device))
     if call.schedule.trains:

@@ -50,7 +50,7 @@ def signature_of(settings: Hashable, x: Any, others: Sequence[Any]) -> tuple[Any
 
 def remember(signature: tuple[Any, ...] | None, call: Call) -> None:
     """It keeps no tensor."""
-    if signature is None or call.schedule.route.is_native or not call.sequences.rows:
+    if signature is None or not call.sequences.rows:
         return
     if all(kind is None or kind[-1] for kind in signature[4:]):
         if len(CALLS) >= MAX_SIGNATURES:

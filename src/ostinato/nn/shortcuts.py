@@ -26,7 +26,7 @@ class Shortcut(NamedTuple):
 SHORTCUTS: dict[Hashable, Shortcut] = {}
 
 
-def _key(settings: Hashable, x: Tensor, hx: Any) -> Hashable:
+def _key(settings: Hashable, x: Tensor, hx: Any) -> Any:
     return settings, x.shape, type(hx), current_choice(), is_grad_enabled(), get_num_threads()
 
 

@@ -82,7 +82,9 @@ def bytes_needed(
         rows, layout = (LOOP_STEPS, batch), "time_major"
         lengths = None if lengths is None else torch.empty(batch, dtype=torch.int64, device="meta")
     rehearse = partial(_rehearse, like=like, rows=rows, batch=batch, layout=layout, lengths=lengths, training=training)
-    if is_loop and description.num_layers >= 2 * LOOP_LAYERS:  # the two rehearsals then have fewer layers
+    if (
+        is_loop or like.is_cpu
+    ) and description.num_layers >= 2 * LOOP_LAYERS:  # the two rehearsals then have fewer layers
         deep, shallow = (rehearse(replace(description, num_layers=count)) for count in (LOOP_LAYERS, LOOP_LAYERS - 1))
         added_layers = description.num_layers - LOOP_LAYERS
         forward, data, last = (own.deepened(other, added_layers) for own, other in zip(deep, shallow, strict=True))

@@ -160,7 +160,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(launch.Kernel, "compile", lambda *arguments: compiled)
     monkeypatch.setattr(Driver, "stream", lambda *gpu: 0)
     yield torch.device("cuda", 99)
-    for cached in (routing.route, registry._triton_backend):
+    for cached in (routing.route, registry._loaded):
         cached.cache_clear()
 
 

@@ -19,8 +19,12 @@ from ostinato.backends.simd.dropout import drop_in_place
 from ostinato.backends.simd.gemm import multiply
 from ostinato.backends.simd.launcher import SimdScan
 from ostinato.backends.simd.plan import simd_plans
+from ostinato.backends.simd.rivalry import native_advantage
 from ostinato.backends.simd.threads import release_threads_before_forks, usable_cores
+from ostinato.cells import LSTM
+from ostinato.cells.tracing import trace
 from ostinato.spec.layer import Layer, Precision
+from ostinato.spec.network import Network
 from ostinato.spec.sequences import Rows
 
 
@@ -49,6 +53,9 @@ class SimdBackend(Backend):
         drop_in_place(data, dropout, layer, self.cpu, self.threads)
         return data
 
+    def yields_to_native(self, network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool) -> str:
+        return native_advantage(network, dtype, steps, batch, trains, self.cpu)
+
     def peak_call(self) -> tuple[Callable[[], Any], int]:
         return peak.peak_call(self.cpu, self.threads)
 
@@ -56,6 +63,7 @@ class SimdBackend(Backend):
 def backends_of_this_cpu(may_have_lost_threads: bool) -> Callable[[torch.dtype, int], Backend | str]:
     """A function of the dtype and of PyTorch's number of threads. A fork can lose OpenMP's pool, and then one runs."""
     llvm.check_jit_execution()
+    trace(LSTM)  # so that whatever is missing raises here, and not in the middle of a call
     cpu = this_cpu()
     cores = 1 if may_have_lost_threads or not release_threads_before_forks() else usable_cores()
 

@@ -102,7 +102,9 @@ def _run_cell(task: Task, item: Value, index: Value, operand: Floats) -> None:
         _gradients_row(task, row),
     )
     ahead = worker.tables["rows_ahead"][item] * args.record_pitch
-    loaders = [partial(_load_and_prefetch, record + slot * args.hidden, ahead) for slot in range(config.slots)]
+    loaders: list[Any] = [
+        partial(_load_and_prefetch, record + slot * args.hidden, ahead) for slot in range(config.slots)
+    ]
     loaders += [tensor(worker.weight(task.direction, len(WEIGHTS) + vector)).load for vector in range(config.vectors)]
     loaders += [
         partial(_load_and_prefetch, record + worker.record_column(state), ahead) for state in range(config.states)

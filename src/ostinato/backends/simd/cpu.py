@@ -33,6 +33,10 @@ class Cpu:
         return not self.is_x86 or "+f16c" in self.features
 
     @property
+    def multiplies_bfloat16(self) -> bool:
+        return "+avx512bf16" in self.features or "+bf16" in self.features
+
+    @property
     def tile(self) -> tuple[int, int]:
         """The rows and vectors of sums that fill the registers, beside a row of weights and one factor."""
         return 6, 2 if self.is_x86 and self.vector_bytes < 64 else 4

@@ -12,19 +12,17 @@ from ostinato.backends.simd.language import Value, at_least, at_most, code, intr
 
 # In two parts, so that the first times an exponent is exact.
 LN2_HIGH, LN2_LOW = 0.693145751953125, 1.42860682030941723212e-6
+EXP_DEGREE = 5  # in float32; a gate can do with one less
 
 
 class Format(NamedTuple):
     bits: int
     fraction: int  # bits
     bias: int
-    exp_degree: int
-    log_degree: int
-    erf_degree: int
 
 
 def _format() -> Format:
-    return Format(64, 52, 1023, 12, 7, 20) if code.dtype == torch.float64 else Format(32, 23, 127, 5, 3, 8)
+    return Format(64, 52, 1023) if code.dtype == torch.float64 else Format(32, 23, 127)
 
 
 def _bits(x: Value) -> Value:
@@ -69,12 +67,18 @@ def _power_of_two(rounded: Value) -> Value:
     return (_bits(rounded) << _format().fraction).to("bitcast", code.vector)
 
 
+def _series(term: Callable[[int], float], x: Value, low: float, high: float, float32_degree: int) -> Value:
+    """A power series. float32 takes a shorter fit to it, whose own rounding float64 would show."""
+    terms = [term(k) for k in range(24) if abs(term(k)) * high**k > 2**-56 * abs(term(0))]
+    if code.dtype == torch.float64:
+        return _polynomial(x, terms)
+    return _fitted(numpy.polynomial.Polynomial(terms), x, low, high, float32_degree)
+
+
 def _exp_slope(r: Value, rate: float, degree: int) -> Value:
     """expm1(rate * r) / r, for a product within log(2) / 2 of zero."""
     bound = 0.35 / abs(rate)
-    return _fitted(
-        lambda r: rate * sum((rate * r) ** k / math.factorial(k + 1) for k in range(16)), r, -bound, bound, degree
-    )
+    return _series(lambda k: rate ** (k + 1) / math.factorial(k + 1), r, -bound, bound, degree)
 
 
 def _exp_parts(x: Value, rate: float, most: int, degree: int) -> tuple[Value, Value, Value]:
@@ -96,12 +100,12 @@ def exp(x: Value) -> Value:
     rounded, is_large = x * (1 / math.log(2)) + _rounder(), x > 1.0  # the largest results have a 2**n that overflows
     n = rounded - _rounder()
     r = n * -LN2_LOW + (n * -LN2_HIGH + x)
-    fraction = (r * _exp_slope(r, 1.0, form.exp_degree) + 1.0) * where(is_large, splat(4.0), 1.0)
+    fraction = (r * _exp_slope(r, 1.0, EXP_DEGREE) + 1.0) * where(is_large, splat(4.0), 1.0)
     return fraction * _power_of_two(where(is_large, rounded - 2.0, rounded))
 
 
 def _expm1(x: Value, rate: float) -> Value:
-    scale, r, q = _exp_parts(x, rate, _format().bias, _format().exp_degree)
+    scale, r, q = _exp_parts(x, rate, _format().bias, EXP_DEGREE)
     return scale * r * q + (scale - 1.0)
 
 
@@ -111,7 +115,7 @@ def expm1(x: Value) -> Value:
 
 def _odds_against(x: Value) -> Value:
     """exp(-x), which may reach zero or infinity a little early."""
-    scale, r, q = _exp_parts(x, -1.0, _format().bias + 1, _format().exp_degree - 1)
+    scale, r, q = _exp_parts(x, -1.0, _format().bias + 1, EXP_DEGREE - 1)
     return scale * (r * q + 1.0)
 
 
@@ -131,8 +135,8 @@ def tanh(x: Value) -> Value:
 
 def tanh_slope(x: Value) -> Value:
     """1 - tanh(x)**2, likewise."""
-    scale, r, q = _exp_parts(x, 2.0, _format().bias, _format().exp_degree)
-    ratio = scale * r * q + scale
+    scale, r, q = _exp_parts(x, 2.0, _format().bias, EXP_DEGREE)
+    ratio = scale * (r * q + 1.0)
     inverse = 1.0 / (ratio + 1.0)
     return ratio * inverse * (4.0 * inverse)
 
@@ -143,7 +147,7 @@ def log(x: Value) -> Value:
     n = bits - _bits(splat(math.sqrt(0.5))) >> form.fraction
     m = (bits - (n << form.fraction)).to("bitcast", code.vector)
     s = (m - 1.0) / (m + 1.0)
-    rest = _fitted(lambda z: sum(2 * z**k / (2 * k + 3) for k in range(16)), s * s, 0.0, 0.03, form.log_degree)
+    rest = _series(lambda k: 2 / (2 * k + 3), s * s, 0.0, 0.03, 3)
     usual = n.to("sitofp", code.vector) * math.log(2) + (s * s * rest + 2.0) * s
     return where(x > 0.0, where(x < math.inf, usual, x), where(x == 0.0, splat(-math.inf), math.nan))
 
@@ -155,8 +159,10 @@ def log1p(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    degree, size = _format().erf_degree, at_most(absolute(x), 6.0)
-    near = x * _fitted(lambda z: math.erf(z**0.5) / z**0.5, x * x, 0.0, 1.0, degree * 2 // 3)
+    degree, size = 20 if code.dtype == torch.float64 else 8, at_most(absolute(x), 6.0)
+    near = x * _series(
+        lambda k: 2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1), x * x, 0.0, 1.0, 5
+    )
     scaled = _fitted(
         lambda t: math.erfc(1 / t - 2) * math.exp((1 / t - 2) ** 2), 1.0 / (size + 2.0), 1 / 8, 1 / 3, degree
     )

@@ -44,7 +44,7 @@ _library = ctypes.CDLL(torch._C.__file__)
 
 @cache
 def _runtime_addresses() -> list[int]:
-    return [ctypes.cast(getattr(_library, name, None), ctypes.c_void_p).value or 0 for name in RUNTIME]
+    return [ctypes.cast(getattr(_library, name, 0), ctypes.c_void_p).value or 0 for name in RUNTIME]
 
 
 def usable_cores() -> int:

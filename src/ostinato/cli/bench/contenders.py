@@ -72,7 +72,7 @@ class Contender:
     def explain(self, *, training: bool) -> ostinato.Explanation:
         """What `ostinato.explain` says of `train` or `infer`."""
         with torch.set_grad_enabled(training):
-            return ostinato.explain(self.module.train(training), self.input, **self.options)
+            return ostinato.explain(self.module.train(training), self.input, self.hx, **self.options)
 
     def padded(self, sequence: Tensor) -> Tensor:
         """An output or an input gradient as [steps, batch, width]."""

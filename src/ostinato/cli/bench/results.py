@@ -13,6 +13,7 @@ PHASES = ("inference", "training")
 # Less is better in each. A CPU has no replayed time.
 METRICS = {"replayed_ms": "replayed", "eager_ms": "eager", "peak_mb": "memory"}
 OVER_PEERS = "fastest_peer"
+LEFT_TO_PYTORCH = "PyTorch-operator"
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,13 @@ class Results:
 
     def groups(self) -> dict[str, list[Row]]:
         """The rows that count in the means. One-step rows measure the cost of a call, so they stand apart."""
-        groups: dict[str, list[Row]] = {"multi-step": [], "one-step": []}
+        groups: dict[str, list[Row]] = {"multi-step": [], "one-step": [], LEFT_TO_PYTORCH: []}
         for row in self.rows:
             if row.passed:
-                groups["one-step" if row.workload.steps == 1 else "multi-step"].append(row)
+                is_native = any(race.plan == "native" for race in row.races.values())
+                groups[
+                    LEFT_TO_PYTORCH if is_native else "one-step" if row.workload.steps == 1 else "multi-step"
+                ].append(row)
         return {name: rows for name, rows in groups.items() if rows}
 
     def save(self, path: Path) -> None:
