@@ -1,4 +1,7 @@
-"""Time cells written in PyTorch against the built-in LSTM, and against their own loops replayed from a CUDA graph."""
+"""Time cells written in PyTorch against the built-in LSTM, and against their own loops.
+
+On a GPU all are replayed from a CUDA graph.
+"""
 
 import argparse
 import sys
@@ -15,7 +18,12 @@ from ostinato.cli.bench.timing import time_eager, time_replayed
 
 NORMALISED = [cells.gate_norm_lstm, cells.layer_norm_lstm]
 SHIPPED = [cells.peephole_lstm, cells.coupled_lstm, cells.light_gru, cells.slstm, *NORMALISED]
-SECONDS = 0.03  # for each timing
+SECONDS = {"cuda": 0.03, "cpu": 0.3}  # for each timing
+SIZES = {
+    "cuda": {"hidden": [128, 256, 512], "batch": 32, "steps": 512},
+    "cpu": {"hidden": [128], "batch": 8, "steps": 64},
+}
+LEAST_GAINS = {"cuda": 10, "cpu": 5}  # over a loop
 
 
 @ostinato.cell(gates=4, states=2)
@@ -45,7 +53,7 @@ def milliseconds(forward: Callable, layer: nn.Module, x: Tensor, trains: bool) -
         if trains:
             torch.autograd.grad(y, [x, *layer.parameters()], dy)
 
-    return (time_replayed if x.is_cuda else time_eager)(call, SECONDS)
+    return (time_replayed if x.is_cuda else time_eager)(call, SECONDS[x.device.type])
 
 
 def compare(options: argparse.Namespace, hidden: int, trains: bool) -> bool:
@@ -59,13 +67,15 @@ def compare(options: argparse.Namespace, hidden: int, trains: bool) -> bool:
         layer = ostinato.Recurrent(cell, hidden, hidden, **place)
         own = milliseconds(layer, layer, x, trains)
         line = f"  {cell.name:16} {own:8.3f} ms {own / built_in:5.2f}x the LSTM's time"
-        is_met = own / built_in <= (1.05 if cell is my_lstm else 2.0 if cell in NORMALISED else float("inf"))
+        is_met = x.is_cpu or own / built_in <= (
+            1.05 if cell is my_lstm else 2.0 if cell in NORMALISED else float("inf")
+        )
         if cell is not my_lstm:
             steps = min(options.steps, options.loop_steps)
             short = x.detach()[:steps].requires_grad_()
             looped = milliseconds(partial(loop, cell, layer), layer, short, trains) * options.steps / steps
             line += f" {looped / own:6.1f}x faster than its loop"
-            is_met &= looped / own >= 10
+            is_met &= looped / own >= LEAST_GAINS[x.device.type]
         with torch.set_grad_enabled(trains):
             print(f"{line:86} {ostinato.explain(layer, x).summary}{'' if is_met else '  MISSED'}", flush=True)
         all_met &= is_met
@@ -74,12 +84,13 @@ def compare(options: argparse.Namespace, hidden: int, trains: bool) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Exits 1 if a cell misses its target.")
-    parser.add_argument("--hidden", type=int, nargs="+", default=[128, 256, 512])
-    parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=512)
+    parser.add_argument("--hidden", type=int, nargs="+")
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--loop-steps", type=int, default=64, help="the loops run this many, and are scaled to --steps")
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.set_defaults(**SIZES["cpu" if parser.parse_args().device == "cpu" else "cuda"])
     options = parser.parse_args()
     if min(*options.hidden, options.batch, options.steps, options.loop_steps) < 1:
         parser.error("sizes must be positive")

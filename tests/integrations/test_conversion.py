@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import weight_norm
 
 import ostinato
-from support.models import HIDDEN, assert_close, draw, results, stepper, tagger
+from support.models import DEVICE, HIDDEN, assert_close, draw, results, stepper, tagger
 
 
 class Scaled(nn.LSTM):
@@ -60,11 +60,12 @@ def test_every_kind_goes_there_and_back(build, name, scans):
     assert ostinato.accelerate(ostinato.accelerate(model)) is model
     assert type(inner) is getattr(ostinato, name)
     assert_close(results(model, x), want)
-    assert len(scans) == 4
+    count = 0 if (name, DEVICE) == ("RNNCell", "cpu") else 4  # which trains faster on PyTorch's operator
+    assert len(scans) == count
     assert ostinato.restore(model) is model
     assert (type(inner), set(vars(inner))) == (getattr(nn, name), attributes)
     assert_close(results(model, x), want)
-    assert len(scans) == 4
+    assert len(scans) == count
 
 
 def test_parameters_ties_hooks_mode_and_keys_stay():

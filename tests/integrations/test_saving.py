@@ -14,7 +14,7 @@ from ostinato.backends.loop import LOOP
 from ostinato.engine.routing import Route
 from support.standard import DEVICE
 
-OURS = ["loop", "stepwise", "replayed", "exported", "vmap"]
+OURS = ["loop", "stepwise", "replayed", "exported", "vmap", "automatic", "automatic replayed"]
 NATIVE = ["native", "twice differentiable"]
 
 
@@ -66,11 +66,12 @@ def path(request, monkeypatch):
         monkeypatch.setattr("ostinato.engine.native._stands_in_for_kernels", lambda call, x: True)
         monkeypatch.setattr("ostinato.engine.call.route", lambda *call: Route(LOOP, "", is_native=True))
         monkeypatch.setattr("ostinato.nn.modules.signature_of", lambda *call: None)
-    if name == "replayed":
+    if name.endswith("replayed"):
         monkeypatch.setattr(replay, "RUNS_BEFORE_RECORDING", 0)
     else:
         monkeypatch.setattr(replay.Replays, "run", lambda self, function, *arguments, kind: function(*arguments))
     algorithms = {"stepwise": "stepwise", "replayed": "stepwise", "native": "native", "twice differentiable": "auto"}
+    algorithms |= dict.fromkeys(("automatic", "automatic replayed"), "auto")
     dynamo = torch._dynamo.config.patch(allow_rnn=True) if name == "compiled" else nullcontext()
     with ostinato.algorithm(algorithms.get(name, "loop")), dynamo:
         yield Path(name)

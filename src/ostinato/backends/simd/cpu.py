@@ -39,7 +39,7 @@ class Cpu:
     @property
     def tile(self) -> tuple[int, int]:
         """The rows and vectors of sums that fill the registers, beside a row of weights and one factor."""
-        return 6, 2 if self.is_x86 and self.vector_bytes < 64 else 4
+        return {16: (6, 2), 32: (4, 3), 64: (6, 4)}[self.vector_bytes] if self.is_x86 else (6, 4)
 
     def lanes(self, dtype: torch.dtype) -> int:
         return self.vector_bytes // computed_in(dtype).itemsize

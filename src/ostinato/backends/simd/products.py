@@ -134,7 +134,7 @@ def _multiply_panels(address: Value, depth: Value, work: Work) -> None:
         )
         for _ in repeat_while(lambda: done.value < work.count):  # noqa: B023
             left, out = work.count - done.value, (Floats(work.out) + (done.value * work.pitch + first)).address
-            height = where(left <= tallest, left, at_most((left + 1) // 2, tallest))  # eight rows go as four and four
+            height = where(left <= tallest, left, at_most((left + 1) // 2, tallest))  # no last tile is much shorter
             addends = where(work.adds != 0, out, (biases + first).address), where(work.adds != 0, work.pitch, 0)
             tile = Tile(
                 panel.address, depth, work.table + done.value * 8, work.step, out, work.pitch, *addends, ahead.value
