@@ -1,4 +1,4 @@
-"""Print the seconds from `import ostinato` to a first result, with an empty Triton cache and in a second process."""
+"""Print the seconds from `import ostinato` to a first result, with an empty cache and in a second process."""
 
 import os
 import subprocess
@@ -24,9 +24,9 @@ print(time.perf_counter() - start)
 
 
 def row(label: str, cache: str) -> list[str]:
-    environment = os.environ | {"TRITON_CACHE_DIR": cache, "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"TRITON_CACHE_DIR": cache, "OSTINATO_CACHE_DIR": cache, "PYTHONPATH": os.pathsep.join(sys.path)}
     seconds = subprocess.check_output([sys.executable, "-c", CHILD], env=environment)
-    return [label, *(f"{float(each):.1f}" for each in seconds.split())]
+    return [label, *(f"{float(each):.2f}" for each in seconds.split())]
 
 
 def main() -> None:

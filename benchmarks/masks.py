@@ -13,7 +13,7 @@ WORKLOADS = [
     Workload(cell="gru", input=64, hidden=128, bidirectional=True, batch=2048, steps=100),
     Workload(cell="gru", input=8, hidden=24, batch=64, steps=500),
 ]
-HEADINGS = ["Full `lengths`", "Ragged", "Ragged and halved", "`resets`", "Packed, full", "Packed, ragged"]
+HEADINGS = ["Full `lengths`", "Ragged", "Ragged, half as long", "`resets`", "Packed, full", "Packed, ragged"]
 
 
 def row(workload: Workload) -> list[str]:

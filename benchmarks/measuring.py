@@ -13,7 +13,7 @@ from ostinato.cli.bench.timing import time_eager, time_replayed
 from ostinato.cli.bench.workloads import Workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-OURS = "auto" if DEVICE == "cuda" else "loop"  # a CPU's automatic choice is PyTorch's own operator
+OURS = "auto" if DEVICE == "cuda" else "simd"  # a CPU's automatic choice may be PyTorch's own operator
 SECONDS = 0.03  # for each timing
 
 

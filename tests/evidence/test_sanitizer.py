@@ -35,7 +35,7 @@ def test_the_sanitizer_reports_nothing(tool, families):
 @pytest.mark.wave("long")
 @pytest.mark.parametrize("variant", [variant for variant in FAMILIES if variant.needs_hopper], ids=str)
 def test_racecheck_reports_only_the_reuse_that_mail_orders(variant):
-    """A buffer is written again after mail that depends on its last reads. racecheck cannot see that."""
+    """A buffer is written again after messages that depends on its last reads. racecheck cannot see that."""
     child = sanitize("racecheck", run_calls_with_every_lane_arriving, [str(variant)], "--racecheck-report", "hazard")
     reuse = {("WAR", "other", "product"), ("WAR", "product", "other")}
     explained = reuse if variant.family == "hopper cluster" else set()
