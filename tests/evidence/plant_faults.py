@@ -41,13 +41,15 @@ FAMILY = "tests/gpu/test_gpu_behaviour.py::TestEveryFamily::test_results_repeat_
 RANGES = "tests/evidence/test_ranges.py::test_every_scaling_on_every_path[tf32-{}]"
 PACKING = "tests/gpu/test_gpu_packing.py::test_{}[hopper_grid_no_clusters]"
 OVERLAP = "tests/engine/test_wavefront.py"
-CLUSTER_WAIT = "await_cluster_bytes(operand, block.tile_rows * (GEOMETRY.gathered_bytes // 8), ptx.thread_index() == 0)"
+CLUSTER_WAIT = (
+    "smem.await_cluster_bytes(operand, block.tile_rows * (GEOMETRY.gathered_bytes // 8), ptx.thread_index() == 0)"
+)
 AFTER_THE_WAIT = """
         else:
-            await_full(operand)
+            smem.await_full(operand)
         if CONFIG.is_guarded and GEOMETRY.gather != "cluster":  # there the cell reads the scales itself
-            report_scales(operand.address, inbox.address, inbox.barrier, PRODUCT)
-        multiply(weights, operand.address, inbox.address, inbox.barrier, block.tile_rows, CONFIG.format, PRODUCT)"""
+            product.report_scales(operand.address, inbox.address, inbox.barrier, PRODUCT)
+        product.multiply(weights, operand.address, inbox.address, inbox.barrier, block.tile_rows, CONFIG)"""
 
 FAULTS = [
     Fault(

@@ -7,8 +7,8 @@ import torch
 
 from facts import H200
 from ostinato.backends.gemm import INPUT_GRADIENT, INPUT_PRODUCT, WEIGHT_GRADIENT, ColumnSum, Gemm
-from ostinato.backends.triton.gemm import dispatch
-from ostinato.backends.triton.gemm.plan import group_plan
+from ostinato.backends.triton.gemm import launcher
+from ostinato.backends.triton.gemm.plan import GroupPlan, group_plan
 from ostinato.spec.sequences import Rows
 from ostinato.testing.accuracy import relative_error
 from support.standard import DEVICE, facts_of
@@ -45,7 +45,7 @@ def test_a_group_gives_exact_results_and_writes_nothing_else(form, multiple, pre
     torch.manual_seed(0)
     for uses_library, splits in [(True, 1), (False, 1), (False, 3)][: 2 + (form == WEIGHT_GRADIENT)]:
         forced = {"uses_library": uses_library, "splits": splits}
-        monkeypatch.setattr(dispatch, "group_plan", lambda *group, own=forced: group_plan(*group)._replace(**own))
+        monkeypatch.setattr(launcher, "group_plan", lambda *group, own=forced: group_plan(*group)._replace(**own))
         products, wanted = zip(
             *(draw_product(draw, form, 1 + (form == INPUT_GRADIENT), dtype, multiple) for _ in range(3)), strict=True
         )
@@ -53,7 +53,7 @@ def test_a_group_gives_exact_results_and_writes_nothing_else(form, multiple, pre
         column_sums = [
             ColumnSum(own.new_empty(own.shape[1], dtype=dtype), own) for own in parts if form == WEIGHT_GRADIENT
         ]
-        dispatch.multiply_all(products, form, precision, facts_of(DEVICE), column_sums)
+        launcher.multiply_all(products, form, precision, facts_of(DEVICE), column_sums)
         for product, want in zip(products, wanted, strict=True):
             assert torch.equal(product.out, want)
             assert product.out._base.isnan().sum() == product.out._base.numel() - want.numel()
@@ -62,10 +62,10 @@ def test_a_group_gives_exact_results_and_writes_nothing_else(form, multiple, pre
 
 
 def test_more_products_than_one_launch_takes():
-    draw, count = random.Random(0), dispatch.MAX_JOBS + 1
+    draw, count = random.Random(0), launcher.MAX_JOBS + 1
     products, wanted = zip(*(draw_product(draw, INPUT_PRODUCT, 1, torch.float32, 8) for _ in range(count)), strict=True)
     column_sums = [ColumnSum(torch.empty(5, device=DEVICE), integers(3, 5, torch.float32, 0)) for _ in range(2 * count)]
-    dispatch.multiply_all(products, INPUT_PRODUCT, "exact", facts_of(DEVICE), column_sums)
+    launcher.multiply_all(products, INPUT_PRODUCT, "exact", facts_of(DEVICE), column_sums)
     assert all(torch.equal(out, parts.sum(0)) for out, parts in column_sums)
     assert all(torch.equal(product.out, want) for product, want in zip(products, wanted, strict=True))
 
@@ -76,7 +76,7 @@ def test_factors_are_rounded_without_bias_or_not_at_all(precision, depth, limit)
     """Positive terms average their rounding out, but would keep the 7e-4 of truncation."""
     torch.manual_seed(0)
     left, right, out = (torch.randn(64, size, device=DEVICE).mul(0.7).exp() for size in (depth, depth, 64))
-    dispatch.multiply_all([Gemm(out, (left,), (right,))], INPUT_PRODUCT, precision, facts_of(DEVICE))
+    launcher.multiply_all([Gemm(out, (left,), (right,))], INPUT_PRODUCT, precision, facts_of(DEVICE))
     assert relative_error(out, left.double() @ right.double().T) < limit
 
 
@@ -98,13 +98,10 @@ def test_large_products_go_to_the_library_and_long_gradients_are_split(sizes, fo
 
 @pytest.mark.parametrize(("depth", "width"), [(203, 70), (128, 68)])
 def test_a_weight_gradient_from_transposed_copies(depth, width, monkeypatch):
-    from ostinato.backends.triton.gemm import dispatch
-    from ostinato.backends.triton.gemm.plan import GroupPlan
-
-    monkeypatch.setattr(dispatch, "copied_rows", lambda *problem: 96)
-    monkeypatch.setattr(dispatch, "group_plan", lambda *problem: GroupPlan(None, "exact", 1, uses_library=True))
+    monkeypatch.setattr(launcher, "copied_rows", lambda *problem: 96)
+    monkeypatch.setattr(launcher, "group_plan", lambda *problem: GroupPlan(None, "exact", 1, uses_library=True))
     torch.manual_seed(0)
     left, right = torch.randn(depth, 24, device=DEVICE), torch.randn(depth, width + 4, device=DEVICE)[:, :width]
     out = torch.empty(24, width, device=DEVICE)
-    dispatch.multiply_all([Gemm(out, (left,), (right,))], WEIGHT_GRADIENT, "exact", facts_of(DEVICE))
+    launcher.multiply_all([Gemm(out, (left,), (right,))], WEIGHT_GRADIENT, "exact", facts_of(DEVICE))
     assert relative_error(out, left.double().T @ right.double()) < 1e-6

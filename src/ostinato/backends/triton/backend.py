@@ -14,8 +14,8 @@ from ostinato.backends.problem import Problem
 from ostinato.backends.triton.device import Device
 from ostinato.backends.triton.dropout import drop_in_place
 from ostinato.backends.triton.families import FAMILIES, ranked_plans
-from ostinato.backends.triton.gemm.dispatch import multiply_all
-from ostinato.backends.triton.overlap import best_chunks
+from ostinato.backends.triton.gemm.launcher import multiply_all
+from ostinato.backends.triton.overlap import Planned, best_chunks
 from ostinato.spec.layer import Layer, Precision
 from ostinato.spec.sequences import Rows
 
@@ -43,13 +43,7 @@ class TritonBackend(Backend):
         drop_in_place(data, rows or Rows(0, len(dropout.coordinates[0])), dropout, layer, self.device)
         return data
 
-    def overlap_chunks(
-        self,
-        alone: Sequence[tuple[Problem, Plan]],
-        stacked: Callable[[], tuple[Problem, Plan]],
-        steps: int,
-        trains: bool,
-    ) -> int:
+    def overlap_chunks(self, alone: Sequence[Planned], stacked: Callable[[], Planned], steps: int, trains: bool) -> int:
         return best_chunks(alone, stacked, steps, trains, self.device)
 
     def context(self, like: Tensor, is_refusing: bool = False) -> Hashable:

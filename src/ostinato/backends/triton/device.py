@@ -1,7 +1,7 @@
 """A GPU as a value: what it has, what it can do, and what things cost on it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -34,9 +34,7 @@ class Device:
     arch: int | str  # as Triton names it: 90, "gfx942"
     processors: int
     shared_bytes: int  # the most that one block may use
-    resident_clusters: tuple[
-        int, ...
-    ] = ()  # for widths from 1, with one block on each processor; none without clusters
+    resident_clusters: tuple[int, ...] = ()  # by width from 1, with one block on each processor; none without clusters
     warp_lanes: int = 32
     has_ptx: bool = False  # and so Gluon and the approximate `tanh`
     has_wgmma: bool = False
@@ -48,12 +46,7 @@ class Device:
     @classmethod
     def of(cls, platform: Platform, arch: int | str, *sizes: Any) -> "Device":
         """With the capabilities of its architecture."""
-        if platform != "cuda":
-            return cls(
-                platform,
-                arch,
-                *sizes,
-                warp_lanes=64 if str(arch).startswith("gfx9") else 32,
-                can_poll=platform != "hip",
-            )  # type: ignore[misc]
-        return cls(platform, arch, *sizes, has_ptx=True, has_wgmma=arch == 90, starts_kernels_early=int(arch) >= 90)  # type: ignore[misc]
+        device = cls(platform, arch, *sizes)
+        if platform == "cuda":
+            return replace(device, has_ptx=True, has_wgmma=arch == 90, starts_kernels_early=int(arch) >= 90)
+        return replace(device, warp_lanes=64 if str(arch).startswith("gfx9") else 32, can_poll=platform != "hip")

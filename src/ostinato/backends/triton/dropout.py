@@ -1,6 +1,5 @@
 """Applying the dropout mask in place."""
 
-from functools import cache
 from typing import Any
 
 import triton
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from ostinato.backends import masks
 from ostinato.backends.triton.device import Device
-from ostinato.backends.triton.language.values import Value
+from ostinato.backends.triton.language import Fields, Value, Values
 from ostinato.backends.triton.runtime.constants import Constants
 from ostinato.backends.triton.runtime.interpreter import INTERPRETING, store_rounded
 from ostinato.backends.triton.runtime.launch import Kernel
@@ -25,15 +24,9 @@ _mix, _mask_bits = _jit(masks.mix), _jit(masks.mask_bits)
 
 @triton.jit
 def drop_elements(
-    data: Value,
-    seed: Value,
-    steps: Value,
-    sequences: Value,
-    rows: Value,
-    sizes: Value,
-    rate: Value,
-    CONSTANTS: tl.constexpr,
+    data: Value, seed: Value, coordinates: Values, rows: Fields, sizes: Values, rate: Values, CONSTANTS: tl.constexpr
 ) -> None:
+    steps, sequences = coordinates
     layer, width = sizes
     threshold_high, threshold_low, scale = rate
     index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -47,21 +40,9 @@ def drop_elements(
     store_rounded(address, tl.where(keeps, tl.load(address, mask).to(tl.float32) * scale, 0.0), mask)
 
 
-@cache
-def _kernel(device: Device) -> Kernel:
-    return Kernel(drop_elements, Constants(), device, num_warps=4)
-
-
 def drop_in_place(data: Tensor, rows: Rows, dropout: masks.Dropout, layer: int, device: Device) -> None:
     width = data.shape[-1]
     grid = (triton.cdiv(rows.runs * rows.length, ROWS.value), triton.cdiv(width, UNITS.value), 1)
-    _kernel(device)(
-        grid,
-        data.device,
-        data,
-        dropout.seed,
-        *dropout.coordinates,
-        rows,
-        (layer, width),
-        (*divmod(dropout.threshold, 1 << 16), dropout.scale),
-    )
+    rate = (*divmod(dropout.threshold, 1 << 16), dropout.scale)
+    kernel = Kernel.shared(drop_elements, Constants(), device, num_warps=4)
+    kernel(grid, data.device, data, dropout.seed, dropout.coordinates, rows, (layer, width), rate)

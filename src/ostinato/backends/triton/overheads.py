@@ -21,9 +21,8 @@ def library_microseconds(problem: Problem, device: Device, rows: int, results: i
     arithmetic = rows * results * depth / (device.processors * device.costs.cublas[problem.precision])
     arithmetic = max(arithmetic, rows * device.costs.cublas.row)  # narrow products are bound by their number of tiles
     moved = (rows * results + (rows + results) * depth) * problem.element_bytes
-    return problem.directions * (
-        device.costs.gpu.launch + max(arithmetic, moved / device.costs.gpu.bytes_per_microsecond)
-    )
+    gpu = device.costs.gpu
+    return problem.directions * (gpu.launch + max(arithmetic, moved / gpu.bytes_per_microsecond))
 
 
 def input_product_microseconds(problem: Problem, device: Device) -> float:

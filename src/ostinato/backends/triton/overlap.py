@@ -14,13 +14,11 @@ FEWEST_STEPS = 16  # in a chunk; fewer take less time than the round's launches
 BACKWARD_WITH_PRODUCTS = 1.2  # over its plans, which leave out the products for dx and the weights
 LEAST_GAIN = 1.15  # overlapping costs compilations
 
+Planned = tuple[Problem, Plan]
+
 
 def best_chunks(
-    alone: Sequence[tuple[Problem, Plan]],
-    stacked: Callable[[], tuple[Problem, Plan]],
-    steps: int,
-    trains: bool,
-    device: Device,
+    alone: Sequence[Planned], stacked: Callable[[], Planned], steps: int, trains: bool, device: Device
 ) -> int:
     """0 if overlapping does not pay. `alone` is each layer's plan, and `stacked` gives that of all at once.
 

@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ostinato.backends.triton.language.pdl import await_earlier_and_admit_next
-from ostinato.backends.triton.language.values import Fields, Value, Values, aligned
+from ostinato.backends.triton.language import Fields, Value, Values, aligned, pdl
 from ostinato.backends.triton.runtime.interpreter import loop_bound, store_rounded
 from ostinato.backends.triton.step.places import of_direction, row_among
 from ostinato.backends.triton.tiles.product import add_product, lift_for_tf32, load_factor
@@ -38,30 +37,21 @@ class Job(NamedTuple):
 @triton.jit
 def _pick(jobs: Values, index: Value) -> Values:
     """Selecting the fields lets all jobs share one copy of the code."""
-    fields = ()
-    for field in tl.static_range(len(jobs[0])):
-        fields += (of_direction([job[field] for job in jobs], index),)
-    return fields
+    return [of_direction([job[field] for job in jobs], index) for field in tl.tuple(range(len(jobs[0])))]
 
 
 @triton.jit
 def _load_piece(
-    matrix: Value,
-    pitch: Value,
-    lines: Values,
-    depths: Values,
-    IS_DEPTH_MAJOR: tl.constexpr,
-    ALIGNMENT: tl.constexpr,
-    LAUNCH: tl.constexpr,
+    matrix: Value, pitch: Value, lines: Values, depths: Values, FACTOR: tl.constexpr, LAUNCH: tl.constexpr
 ) -> Value:
     """A factor's lines are the result's rows or columns."""
     stored_line, line, line_count = lines
     depth, depth_count = depths
-    if IS_DEPTH_MAJOR:
-        row, column, mask = depth, line, (depth < depth_count) & (line < aligned(line_count, ALIGNMENT))
+    if FACTOR.is_depth_major:
+        row, column, mask = depth, line, (depth < depth_count) & (line < aligned(line_count, FACTOR.alignment))
     else:
-        row, column, mask = stored_line, depth, (line < line_count) & (depth < aligned(depth_count, ALIGNMENT))
-    values = load_factor(matrix + row.to(tl.int64) * aligned(pitch, ALIGNMENT) + column, mask, True, LAUNCH)
+        row, column, mask = stored_line, depth, (line < line_count) & (depth < aligned(depth_count, FACTOR.alignment))
+    values = load_factor(matrix + row.to(tl.int64) * aligned(pitch, FACTOR.alignment) + column, mask, True, LAUNCH)
     # One instruction where exact rounding takes four, which saved up to 8% on an H200.
     return lift_for_tf32(values) if LAUNCH.dot_precision == "tf32" else values
 
@@ -76,12 +66,8 @@ def _add_term(sums: Value, job: Fields, row: Value, stored_row: Value, column: V
     for start in range(loop_bound(first), loop_bound(tl.minimum(first + share, job.depth)), STEP):
         along = start + tl.arange(0, STEP)[None, :], job.depth
         down = start + tl.arange(0, STEP)[:, None], job.depth
-        lefts = _load_piece(
-            job.left, job.left_pitch, rows, along, LAUNCH.transposes_left, LAUNCH.left_alignment, LAUNCH
-        )
-        rights = _load_piece(
-            job.right, job.right_pitch, columns, down, not LAUNCH.transposes_right, LAUNCH.right_alignment, LAUNCH
-        )
+        lefts = _load_piece(job.left, job.left_pitch, rows, along, LAUNCH.left, LAUNCH)
+        rights = _load_piece(job.right, job.right_pitch, columns, down, LAUNCH.right, LAUNCH)
         sums = add_product(sums, lefts, rights, LAUNCH)
     return sums
 
@@ -96,7 +82,7 @@ def _multiply_tile(jobs: Values, index: Value, LAUNCH: tl.constexpr) -> None:
         row = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
         column = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
         stored_row = row
-        if not LAUNCH.transposes_left:
+        if not LAUNCH.left.is_depth_major:
             stored_row = row_among(row, job.first_row, job.run_length, job.run_stride)
         sums = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for term in tl.static_range(len(jobs)):
@@ -122,7 +108,7 @@ def _sum_columns(job: Values) -> None:
 @triton.jit
 def grouped_products(jobs: Values, column_sums: Values, results: Value, LAUNCH: tl.constexpr) -> None:
     """`jobs` is [term][result]. The summings follow the results on the grid's second axis."""
-    await_earlier_and_admit_next(LAUNCH.starts_early)
+    pdl.await_earlier_and_admit_next(LAUNCH.starts_early)
     index = tl.program_id(1)
     if index < results:
         _multiply_tile(jobs, index, LAUNCH)

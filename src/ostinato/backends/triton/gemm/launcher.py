@@ -1,44 +1,80 @@
-"""Launching a group of small products."""
+"""Running a group of products: small ones in one launch, and large ones through cuBLAS."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from math import gcd
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from ostinato.backends.blas import matmul, multiply_each
 from ostinato.backends.gemm import ColumnSum, Form, Gemm
 from ostinato.backends.triton.device import Device
 from ostinato.backends.triton.gemm.kernel import SUMMED_TILE, Job, grouped_products
-from ostinato.backends.triton.gemm.plan import GroupPlan, GroupTile
+from ostinato.backends.triton.gemm.plan import GroupPlan, GroupTile, copied_rows, group_plan
+from ostinato.backends.triton.gemm.transpose import VECTOR, transposed
 from ostinato.backends.triton.runtime.launch import Kernel
 from ostinato.backends.triton.tiles.product import Arithmetic
+from ostinato.spec.layer import Precision
 from ostinato.spec.sequences import Rows
 from ostinato.spec.sizes import ceil_div, next_power_of_two
 
+MAX_JOBS = 16  # of either kind in a launch, whose every block picks its own from the list
+MAX_SUMMED_PARTS = 1024  # one block adds a column's parts, and more would outlast PyTorch's own sum
 # The length of a list of jobs is part of a compilation, so it is padded: to this, or to a power of two.
 FEWEST_SLOTS = 4  # the two weight gradients of two directions
 
 Entry = TypeVar("Entry")
 
 
+class Factor(NamedTuple):
+    is_depth_major: bool
+    alignment: int  # the elements of a vector, which divide every pitch and every row's length
+
+
 @dataclass(frozen=True, repr=False)
 class Launch(Arithmetic):
     starts_early: bool
     tile: GroupTile
-    transposes_left: bool
-    transposes_right: bool
-    # The elements of a vector, which divide every pitch and every row's length.
+    left: Factor
+    right: Factor
     out_alignment: int
-    left_alignment: int
-    right_alignment: int
 
 
-@cache
-def _kernel(launch: Launch, device: Device) -> Kernel:
-    return Kernel(grouped_products, launch, device, num_warps=4, num_stages=4, launch_pdl=launch.starts_early)
+def multiply_all(
+    products: Sequence[Gemm], form: Form, precision: Precision, device: Device, column_sums: Sequence[ColumnSum] = ()
+) -> None:
+    """The products have equally many terms."""
+    if max(len(products), len(column_sums)) > MAX_JOBS:
+        multiply_all(products[:MAX_JOBS], form, precision, device, column_sums[:MAX_JOBS])
+        return multiply_all(products[MAX_JOBS:], form, precision, device, column_sums[MAX_JOBS:])
+    if not products:
+        return multiply_each(products, form, precision, column_sums)
+    column_sums = [
+        ColumnSum(out, parts.sum(0)[None] if len(parts) > MAX_SUMMED_PARTS else parts) for out, parts in column_sums
+    ]
+    sizes, terms = tuple(own.sizes(form) for own in products), len(products[0].lefts)
+    plan = group_plan(sizes, terms, len(column_sums), form, precision, device)
+    if plan.uses_library:
+        others = [own for own in products if not _multiplied_with_copy(own, form, precision, device)]
+        multiply_each(others, form, precision)
+    if column_sums or not plan.uses_library:
+        launch_group(products, column_sums, form, plan, device)
+
+
+def _multiplied_with_copy(product: Gemm, form: Form, precision: Precision, device: Device) -> bool:
+    """Make a weight's gradient from a transposed copy of its right factor, a part at a time, if that pays."""
+    if not (rows := copied_rows(*product.sizes(form), form, precision, device)):
+        return False
+    (left,), (right,) = product.lefts, product.rights
+    end = len(left) // VECTOR.value * VECTOR.value
+    for first in range(0, end, rows):
+        part = slice(first, min(first + rows, end))
+        matmul(product.out, left[part], transposed(right[part], device), precision, True, True, first > 0)
+    if end < len(left):
+        matmul(product.out, left[end:], right[end:], precision, True, False, True)
+    return True
 
 
 def _alignment(matrices: Iterable[Tensor]) -> int:
@@ -65,11 +101,11 @@ def launch_group(
     pairs, terms = list(zip(products, outs, strict=True)), range(len(products[0].lefts))
     slots = max(FEWEST_SLOTS, next_power_of_two(max(len(products), len(column_sums))))
     jobs = tuple(_padded([_job(own, term, out, form) for own, out in pairs], slots) for term in terms)
-    factors = [own.lefts[0] for own in products], [own.rights[0] for own in products]
-    alignments = map(_alignment, (outs, *factors))
-    kernel = _kernel(
-        Launch(plan.precision, device.platform, device.starts_kernels_early, plan.tile, *form, *alignments), device
-    )
+    left = Factor(form.transposes_left, _alignment(own.lefts[0] for own in products))
+    right = Factor(not form.transposes_right, _alignment(own.rights[0] for own in products))
+    early = device.starts_kernels_early
+    constants = Launch(plan.precision, device.platform, early, plan.tile, left, right, _alignment(outs))
+    kernel = Kernel.shared(grouped_products, constants, device, num_warps=4, num_stages=4, launch_pdl=early)
 
     def launch(multiplied: Sequence[Gemm], summed: Sequence[ColumnSum], splits: int) -> None:
         tiles = [plan.tile.count(*product.sizes(form)[:2]) for product in multiplied]

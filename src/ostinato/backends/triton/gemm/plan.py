@@ -82,7 +82,6 @@ def copied_rows(height: int, width: int, depth: int, form: Form, precision: Prec
     """How many rows of a weight gradient's right factor to transpose at a time, or 0."""
     gain = depth * width * (height * device.costs.gemm.saving_per_multiply - device.costs.gemm.copied_value)
     copies = min(ceil_div(depth * width, COPIED_VALUES), MOST_COPIES)
-    is_faster = (
-        form.transposes_left and precision == "tf32" and device.starts_kernels_early and width >= LEAST_COPIED_WIDTH
-    )
-    return 32 * ceil_div(depth, 32 * copies) if is_faster and gain > copies * device.costs.gemm.copy else 0
+    is_eligible = form.transposes_left and precision == "tf32" and device.starts_kernels_early
+    is_faster = is_eligible and width >= LEAST_COPIED_WIDTH and gain > copies * device.costs.gemm.copy
+    return 32 * ceil_div(depth, 32 * copies) if is_faster else 0

@@ -7,8 +7,7 @@ two or four 32-bit words, and shared memory is addressed by 32-bit integers.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language.polling import MAX_POLLS
-from ostinato.backends.triton.language.values import Value, Values
+from ostinato.backends.triton.language import MAX_POLLS, Value, Values
 
 # One try suspends the thread for a while, so this many take minutes; only a broken launch waits that long.
 MAX_BARRIER_TRIES = gl.constexpr(1 << 28)
@@ -42,37 +41,32 @@ def _repeated(dtype: gl.dtype, count: int) -> tuple[gl.dtype, ...]:
 
 
 @gluon.jit
-def _run(INSTRUCTION: gl.constexpr, operands: Values) -> None:
-    """For instructions without a result. Their operands start at $1."""
-    gl.inline_asm_elementwise(INSTRUCTION, _constraints(1, len(operands)), operands, gl.int32, False, 1)
+def _run(INSTRUCTION: gl.constexpr, operands: Values, IS_PURE: gl.constexpr = False) -> Value:
+    """An instruction's operands start at $1. Its result, if it has one, is the integer $0."""
+    return gl.inline_asm_elementwise(INSTRUCTION, _constraints(1, len(operands)), operands, gl.int32, IS_PURE, 1)
 
 
 @gluon.jit
 def thread_index() -> Value:
-    return gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, True, 1) & 511
+    return _run("mov.u32 $0, %tid.x;", (), IS_PURE=True) & 511
 
 
 @gluon.jit
 def warp_index() -> Value:
     """The shuffle tells the assembler that all lanes agree, so that branches on this cost it no care."""
-    return (
-        gl.inline_asm_elementwise(
-            "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [thread_index() // 32], gl.int32, False, 1
-        )
-        & 15
-    )
+    return _run("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", (thread_index() // 32,)) & 15
 
 
 @gluon.jit
 def opaque(value: Value) -> Value:
     """Hides which bits are zero. LLVM would turn `value + constant` into an `or`, which no address can absorb."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, True, 1)
+    return _run("mov.b32 $0, $1;", (value,), IS_PURE=True)
 
 
 @gluon.jit
 def pinned(value: Value) -> Value:
     """An integer that LLVM cannot foresee, so that what is computed from it stays in its loop or branch."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [gl.to_tensor(value)], gl.int32, False, 1)
+    return _run("mov.b32 $0, $1;", (gl.to_tensor(value),))
 
 
 @gluon.jit
@@ -97,7 +91,7 @@ def compute_here(values: Values) -> None:
 @gluon.jit
 def shared_base() -> Value:
     """The address of Triton's shared memory, and so of the kernel's only allocation."""
-    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)
+    return _run("mov.u32 $0, global_smem;", (), IS_PURE=True)
 
 
 @gluon.jit
@@ -156,15 +150,15 @@ def store_relaxed(pointer: Value, words: Values, enabled: Value) -> None:
 @gluon.jit
 def pack_halves(low: Value, high: Value, FORMAT: gl.constexpr) -> Value:
     """Round two floats into one word of "f16" or "bf16" values."""
-    return gl.inline_asm_elementwise(f"cvt.rn.{FORMAT}x2.f32 $0, $2, $1;", "=r,r,r", [low, high], gl.int32, True, 1)
+    INSTRUCTION: gl.constexpr = f"cvt.rn.{FORMAT}x2.f32 $0, $2, $1;"
+    return _run(INSTRUCTION, (low, high), IS_PURE=True)
 
 
 @gluon.jit
 def from_lane(value: Value, FLIPPED: gl.constexpr) -> Value:
     """What the lane holds whose number differs in these bits."""
-    return gl.inline_asm_elementwise(
-        f"shfl.sync.bfly.b32 $0, $1, {FLIPPED}, 31, -1;", "=r,r", [value], value.dtype, False, 1
-    )
+    INSTRUCTION: gl.constexpr = f"shfl.sync.bfly.b32 $0, $1, {FLIPPED}, 31, -1;"
+    return gl.inline_asm_elementwise(INSTRUCTION, "=r,r", [value], value.dtype, False, 1)
 
 
 @gluon.jit
@@ -175,7 +169,7 @@ def from_first_of_16(value: Value) -> Value:
 
 @gluon.jit
 def max_in_warp(value: Value) -> Value:
-    return gl.inline_asm_elementwise("redux.sync.max.s32 $0, $1, -1;", "=r,r", [value], gl.int32, False, 1)
+    return _run("redux.sync.max.s32 $0, $1, -1;", (value,))
 
 
 @gluon.jit
@@ -194,7 +188,7 @@ def as_halves(words: Value, DTYPE: gl.constexpr) -> Value:
 def ballot(condition: Value) -> Value:
     """A bit for each lane."""
     INSTRUCTION: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }"
-    return gl.inline_asm_elementwise(INSTRUCTION, "=r,r", [condition.to(gl.int32)], gl.int32, False, 1)
+    return _run(INSTRUCTION, (condition.to(gl.int32),))
 
 
 @gluon.jit
@@ -207,7 +201,7 @@ def any_in_warps_part(conditions: Value) -> Value:
     """Over this warp's elements of a tensor, as a scalar. Gluon's own reduction would join all warps at a barrier."""
     _run("{ .reg .b32 found; mov.b32 found, 0;", ())
     _run("or.b32 found, found, $1;", (conditions.to(gl.int32),))
-    return any_in_warp(gl.inline_asm_elementwise("mov.b32 $0, found; }", "=r", [], gl.int32, False, 1))
+    return any_in_warp(_run("mov.b32 $0, found; }", ()))
 
 
 @gluon.jit
@@ -232,9 +226,7 @@ def mma(weights: Values, operand: Values, sums: Values, FORMAT: gl.constexpr) ->
 @gluon.jit
 def _in_block(address: Value, rank: Value) -> Value:
     """The same place in the shared memory of another block of the cluster."""
-    return gl.inline_asm_elementwise(
-        "mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", [address, rank], gl.int32, True, 1
-    )
+    return _run("mapa.shared::cluster.u32 $0, $1, $2;", (address, rank), IS_PURE=True)
 
 
 @gluon.jit
@@ -251,9 +243,8 @@ def sync_warp() -> None:
 def arrive_as_warp(barrier: Value) -> None:
     """One arrival that releases what all lanes have done."""
     sync_warp()
-    _run(
-        _if_set(1, "mbarrier.arrive.shared.b64 _, [$2]"), ((thread_index() % 32 < ARRIVING_LANES).to(gl.int32), barrier)
-    )
+    arrives = thread_index() % 32 < ARRIVING_LANES
+    _run(_if_set(1, "mbarrier.arrive.shared.b64 _, [$2]"), (arrives.to(gl.int32), barrier))
 
 
 @gluon.jit
@@ -318,10 +309,9 @@ def await_phase(barrier: Value, parity: Value) -> None:
 def count_as_warp(counter: Value) -> None:
     """Add one in global memory, and so release what all lanes have done."""
     sync_warp()
+    INSTRUCTION: gl.constexpr = _if_set(1, "red.release.gpu.global.add.s32 [$2], 1")
     operands = ((thread_index() % 32 == 0).to(gl.int32), counter)
-    gl.inline_asm_elementwise(
-        _if_set(1, "red.release.gpu.global.add.s32 [$2], 1"), "=r,r,l", operands, gl.int32, False, 1
-    )
+    gl.inline_asm_elementwise(INSTRUCTION, "=r,r,l", operands, gl.int32, False, 1)
 
 
 @gluon.jit

@@ -14,7 +14,7 @@ The scans test for such results, and compute them again in float32.
 import triton
 import triton.language as tl
 
-from ostinato.backends.triton.language.values import Value, Values
+from ostinato.backends.triton.language import Value, Values
 
 TOP = tl.constexpr(14)  # peaks in [2^14, 2^15): all of float16's range lies below, and rounding cannot overflow
 LEAST_NORMAL = tl.constexpr(-14)  # float16's exponent

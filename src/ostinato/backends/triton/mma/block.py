@@ -1,13 +1,18 @@
-"""What the roles of a Hopper block share: its work, its buffers and their barriers. `Geometry` has the offsets."""
+"""A Hopper block's work: its items, and which sequences its tiles hold.
+
+With `lengths`, teams that run in several waves take the sequences longest first, so that the later teams end early.
+Each tile then keeps its sequences' numbers in shared memory.
+"""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language import ptx
-from ostinato.backends.triton.language.values import Value, Values
-from ostinato.backends.triton.runtime.launch import block_barrier
+from ostinato.backends.triton.language import Fields, Value, Values, block_barrier, ptx
+from ostinato.backends.triton.mma.lanes import own_row
+from ostinato.backends.triton.step.places import request_place
+from ostinato.backends.triton.step.ragged import length_of
 from ostinato.spec.sequences import Span
 
 
@@ -29,12 +34,6 @@ class Item(NamedTuple):
     tile: Value
 
 
-class Buffer(NamedTuple):
-    address: Value
-    barrier: Value  # completes a phase when the buffer is full
-    parity: Value  # of that phase
-
-
 @gluon.jit
 def after(item: Item, block: Block, first_tile: Value, STRIDE: gl.constexpr) -> Item:
     wraps = item.tile + STRIDE >= block.tiles
@@ -52,74 +51,46 @@ def span_of(block: Block) -> Span:
 
 
 @gluon.jit
-def operand_of(item: Item, GEOMETRY: gl.constexpr) -> Buffer:
-    memory, turn = tile_memory(item.tile, GEOMETRY), item.step & 1
-    address = memory + GEOMETRY.tile_operand_offset + turn * GEOMETRY.product.operand_bytes
-    return Buffer(address, memory + turn * 8, item.step >> 1 & 1)
+def _position(args: Fields, tiling: Fields, tile: Value, row: Value) -> Value:
+    """Idle rows get one past the batch."""
+    position = (gl.program_id(1) * tiling.tiles + tile) * tiling.tile_rows + row
+    return gl.where(row < tiling.tile_rows, position, args.batch)
 
 
 @gluon.jit
-def inbox_of(item: Item, GEOMETRY: gl.constexpr) -> Buffer:
-    memory, turn = tile_memory(item.tile, GEOMETRY), item.step & 1
-    address = memory + GEOMETRY.tile_inbox_offset + turn * (GEOMETRY.inboxes - 1) * GEOMETRY.product.inbox_bytes
-    return Buffer(address, memory + 16 + turn * 8, item.step >> 1 & 1)
+def _entry(tile: Value, row: Value, GEOMETRY: gl.constexpr) -> Value:
+    return tile_memory(tile, GEOMETRY) + GEOMETRY.tile_order_offset + row * 4
 
 
 @gluon.jit
-def input_inbox_of(item: Item, GEOMETRY: gl.constexpr) -> Value:
-    """The input's partial sums. They have no barrier of their own: the same warps arrive at the inbox's afterwards."""
-    offset = GEOMETRY.tile_input_inbox_offset + (item.step & 1) * GEOMETRY.input_product.inbox_bytes
-    return tile_memory(item.tile, GEOMETRY) + offset
-
-
-@gluon.jit
-def fed_operand_of(item: Item, block: Block, GEOMETRY: gl.constexpr) -> Values:
-    """One of the feeder's two buffers, and the barrier that completes a phase when the product has read it."""
-    count = item.step * block.tiles + item.tile
-    memory, turn = ptx.shared_base() + GEOMETRY.feed_offset, count & 1
-    address = memory + 32 + turn * GEOMETRY.fed_product.operand_bytes
-    return Buffer(address, memory + turn * 8, count >> 1 & 1), memory + 16 + turn * 8
-
-
-@gluon.jit
-def posted_operand(buffer: Value, block: Block, item: Item, READER: gl.constexpr) -> Value:
-    """An item's operand in global memory: the share of the readers that have this block's rank in their cluster."""
-    tile = (block.direction * gl.num_programs(1) + block.team) * block.tiles + item.tile
-    share = (tile * 2 + (item.step & 1)) * READER.product.reducers + block.index % READER.product.reducers
-    return buffer + share * (READER.gathered_bytes // 4)
-
-
-@gluon.jit
-def await_full(buffer: Buffer) -> None:
-    ptx.await_phase(buffer.barrier, buffer.parity)
-
-
-@gluon.jit
-def await_cluster_bytes(buffer: Buffer, count: Value, is_announcer: Value) -> None:
-    """Wait until the cluster has sent `count` bytes to a buffer."""
-    ptx.expect_bytes(buffer.barrier, count, is_announcer)
-    await_full(buffer)
-
-
-@gluon.jit
-def set_up(tiles: Value, tile_rows: Value, GEOMETRY: gl.constexpr) -> None:
-    """Zero the buffers, whose padding is multiplied but never written, and start the barriers."""
-    thread, feed = ptx.thread_index(), ptx.shared_base() + GEOMETRY.feed_offset
-    zero, end = thread * 0, tile_memory(tiles, GEOMETRY)
-    for start in range(feed, end, 8192):
-        ptx.store_shared(start + thread * 16, (zero, zero, zero, zero), start + thread * 16 < end)
+def load_sequence_order(args: Fields, tiling: Fields, order: Value, GEOMETRY: gl.constexpr) -> Value:
+    """The length of the team's longest sequence. All warps of the block call this."""
+    lane = ptx.thread_index() % 32
+    longest = gl.to_tensor(0)
+    for first in range(0, tiling.tiles, 4):
+        tile, row = gl.minimum(first + lane // 8, tiling.tiles - 1), lane % 8
+        sequence = _position(args, tiling, tile, row)
+        if order is not None:
+            is_listed = (sequence < args.batch) & (tiling.is_ordered != 0)
+            sequence = gl.where(is_listed, gl.load(order + sequence, is_listed, 0).to(gl.int32), sequence)
+            is_writer = (ptx.thread_index() < 32) & (first + lane // 8 < tiling.tiles)
+            ptx.store_shared(_entry(tile, row, GEOMETRY), (sequence,), is_writer)
+        longest = gl.maximum(longest, length_of(args, sequence))
     block_barrier()
-    # Warps arrive: 8 for products, 4 feeders, and those of the cell that have a row. Remote stores have one.
-    LANES: gl.constexpr = ptx.ARRIVING_LANES
-    tile, barrier = thread // 4, thread % 4
-    publishers = 1 if GEOMETRY.gather == "cluster" else (tile_rows + 1) // 2 * LANES
-    arrivals = gl.where(barrier < 2, publishers, 1 if GEOMETRY.product.reducers > 1 else 8 * LANES)
-    ptx.init_barrier(tile_memory(tile, GEOMETRY) + barrier * 8, arrivals, tile < tiles)
-    ptx.init_barrier(feed + barrier * 8, gl.where(barrier < 2, 4, 8) * LANES, tile == 0)
-    if GEOMETRY.partials_bytes:
-        partials = tile_memory(tile, GEOMETRY) + GEOMETRY.tile_partials_offset
-        ptx.init_barrier(partials + barrier * 8, zero + 1, (tile < tiles) & (barrier < 2))
-    if GEOMETRY.cluster > 1:
-        ptx.cluster_barrier()
+    return ptx.max_in_warp(longest)
+
+
+@gluon.jit
+def sequence_of(args: Fields, block: Block, tile: Value, row: Value, CONFIG: gl.constexpr) -> Value:
+    """`row` is each thread's own, as a scalar or in a column."""
+    if args.lengths is not None and CONFIG.stage.ends_early:
+        sequence = row * 0 + ptx.load_shared(_entry(tile, own_row(), CONFIG.geometry), 1, gl.int32)[0]
     else:
-        block_barrier()
+        sequence = _position(args, block, tile, row)
+    return sequence
+
+
+@gluon.jit
+def request_item(args: Fields, block: Block, item: Item, row: Value, CONFIG: gl.constexpr) -> Values:
+    sequence = sequence_of(args, block, item.tile, row, CONFIG)
+    return request_place(args, block.direction, span_of(block), item.step, sequence, CONFIG.stage)

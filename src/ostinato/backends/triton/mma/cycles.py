@@ -21,9 +21,7 @@ def _product_cycles(product: BlockProduct, costs: Costs) -> float:
     arithmetic = costs.fragment * product.fragments * (costs.second_part if product.parts == 2 else 1)
     arithmetic += costs.scaled_run * scaled_runs if product.scaled and not product.has_one_scale else 0
     reads = costs.operand_value * product.warp_chunks * product.parts * product.chunk_width
-    reads += (costs.scaled_overflow if product.scaled else costs.overflow) * (
-        product.fragments - product.register_fragments
-    )
+    reads += (costs.scaled_overflow if product.scaled else costs.overflow) * product.overflow_fragments
     return costs.product + hypot(arithmetic, reads) + costs.stored_byte * _partial_sum_bytes(product)
 
 
@@ -40,11 +38,8 @@ def _stage_cycles(problem: Problem, stage: Geometry, tiles: int, tile_rows: int,
     product, work = stage.product, stage.lane_units * (problem.gates + 1)
     multiplying = _product_cycles(product, costs)
     inputs = _product_cycles(stage.input_product, costs) if stage.input_product else 0.0
-    cell = (
-        costs.cell
-        + costs.scaling * product.scaled
-        + work * (costs.backward_unit if problem.backward else costs.forward_unit)
-    )
+    unit = costs.backward_unit if problem.backward else costs.forward_unit
+    cell = costs.cell + costs.scaling * product.scaled + work * unit
     cell += costs.partial_sum * product.sources * product.gates
     traffic, waiting, feeding = _sending_cycles(product, costs), costs.reducing * (product.reducers > 1), 0.0
     if stage.gather == "cluster":
@@ -68,10 +63,7 @@ def step_cycles(
 ) -> float:
     """One step of the whole batch, where the device needs `waves` turns to run all teams."""
     passing, busy = zip(*(_stage_cycles(problem, stage, tiles, tile_rows, costs) for stage in stages), strict=True)
-    values = (
-        2 * problem.gates + problem.states + 1
-        if problem.backward
-        else 1 + problem.gates * (not stages[0].input_product)
-    )
+    forward_values = 1 + problem.gates * (not stages[0].input_product)
+    values = 2 * problem.gates + problem.states + 1 if problem.backward else forward_values
     moved = problem.batch * problem.directions * problem.hidden_size * problem.element_bytes * values
     return slowest(waves * sum(passing), waves * max(busy), moved / costs.memory_bytes_per_cycle)

@@ -24,26 +24,25 @@ Reuse of a buffer is ordered by dependence, not by a release: the values of a re
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language import ptx
-from ostinato.backends.triton.language.polling import MAX_POLLS
-from ostinato.backends.triton.language.values import Value, Values
+from ostinato.backends.triton.language import MAX_POLLS, Value, Values, ptx
+from ostinato.backends.triton.mma.block import Block, Item
 from ostinato.backends.triton.mma.lanes import row_lane
 from ostinato.backends.triton.mma.operand import Encoded, has_values, scale_offset, to_words, value_offset
+from ostinato.backends.triton.mma.smem import Buffer
 
 TAG = gl.constexpr(1)  # a word's last bit, which is clear in a scale
 
 
 @gluon.jit
-def send_to_cluster(
-    operand: Value, barrier: Value, encoded: Encoded, has_row: Value, FORMAT: gl.constexpr, GEOMETRY: gl.constexpr
-) -> None:
+def send_to_cluster(operand: Buffer, encoded: Encoded, has_row: Value, CONFIG: gl.constexpr) -> None:
     """Write this block's chunk into every block's operand."""
+    GEOMETRY: gl.constexpr = CONFIG.geometry
     PRODUCT: gl.constexpr = GEOMETRY.product
     TURNS: gl.constexpr = 2 if GEOMETRY.lane_units == 1 else 1  # lanes that hold the same word share the peers
     LAST_PEER: gl.constexpr = GEOMETRY.blocks - 1
-    lane = row_lane()
-    chunk = operand + gl.program_id(0) % GEOMETRY.blocks * PRODUCT.chunk_bytes
-    parts = [to_words(values, FORMAT) for values in encoded.parts[0]]
+    lane, barrier = row_lane(), operand.barrier
+    chunk = operand.address + gl.program_id(0) % GEOMETRY.blocks * PRODUCT.chunk_bytes
+    parts = [to_words(values, CONFIG.format) for values in encoded.parts[0]]
     messages = ()
     for first in gl.static_range(0, GEOMETRY.blocks, TURNS):
         for part in gl.static_range(PRODUCT.parts):
@@ -55,10 +54,17 @@ def send_to_cluster(
         ptx.send(messages[: len(messages) - PRODUCT.parts], has_row)
         ptx.send(messages[len(messages) - PRODUCT.parts :], has_row & (lane % TURNS == 0))
     if PRODUCT.scaled:
-        scale = ptx.message(
-            chunk + scale_offset(PRODUCT), barrier, (encoded.inverse_scale,), gl.minimum(lane, LAST_PEER)
-        )
+        scale_address = chunk + scale_offset(PRODUCT)
+        scale = ptx.message(scale_address, barrier, (encoded.inverse_scale,), gl.minimum(lane, LAST_PEER))
         ptx.send((scale,), has_row & (lane <= LAST_PEER))
+
+
+@gluon.jit
+def posted_operand(buffer: Value, block: Block, item: Item, READER: gl.constexpr) -> Value:
+    """An item's operand in global memory: the share of the readers that have this block's rank in their cluster."""
+    tile = (block.direction * gl.num_programs(1) + block.team) * block.tiles + item.tile
+    share = (tile * 2 + (item.step & 1)) * READER.product.reducers + block.index % READER.product.reducers
+    return buffer + share * (READER.gathered_bytes // 4)
 
 
 @gluon.jit
@@ -78,9 +84,8 @@ def post(chunks: Value, encoded: Encoded, number: Value, FORMAT: gl.constexpr, P
             ptx.store_relaxed(start + (gate * PRODUCT.chunk_bytes + part * PRODUCT.part_bytes) // 4, words, exists)
     if PRODUCT.scaled:
         scale = encoded.inverse_scale | tag
-        ptx.store_relaxed(
-            chunks + (lane * PRODUCT.chunk_bytes + scale_offset(PRODUCT)) // 4, (scale,), lane < len(encoded.parts)
-        )
+        address = chunks + (lane * PRODUCT.chunk_bytes + scale_offset(PRODUCT)) // 4
+        ptx.store_relaxed(address, (scale,), lane < len(encoded.parts))
 
 
 @gluon.jit

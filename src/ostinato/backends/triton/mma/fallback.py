@@ -11,17 +11,16 @@ buffers and tags, as in `exchange`. A block stores its part just after it has pu
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language import ptx
+from ostinato.backends.triton.language import Fields, Value, Values, ptx
 from ostinato.backends.triton.language.scaling import DENSE, SPARSE, class_of, magnitude, may_be_wrong, unless_vanishing
-from ostinato.backends.triton.language.values import Fields, Value, Values
-from ostinato.backends.triton.mma.block import Block, Item, inbox_of, input_inbox_of, span_of
+from ostinato.backends.triton.mma import smem
+from ostinato.backends.triton.mma.block import Block, Item, request_item
 from ostinato.backends.triton.mma.exchange import TAG, poll, tag_of
 from ostinato.backends.triton.mma.lanes import any_in_row, max_in_row, own_row, row_lane, tile_indices, to_lane_values
 from ostinato.backends.triton.mma.operand import SIGN, has_values
 from ostinato.backends.triton.mma.pack import SHIFTED_SCALE, classes_of, packed_row, thresholds_of, weight_address
 from ostinato.backends.triton.mma.product import inbox_address, read_gate
-from ostinato.backends.triton.mma.sequence_order import sequence_of
-from ostinato.backends.triton.step.places import of_direction, request_place, settle_place
+from ostinato.backends.triton.step.places import of_direction, settle_place
 
 TERMS = gl.constexpr(4)  # of a sum, whose loads are in flight together; more would take the cell's registers
 
@@ -37,10 +36,8 @@ def _has_other_than_dense_rows(buffers: Fields, direction: Value, MATRIX: gl.con
 @gluon.jit
 def needs_guard(buffers: Fields, direction: Value, CONFIG: gl.constexpr) -> Value:
     """All the warps of a team agree on this."""
-    found = _has_other_than_dense_rows(buffers, direction, CONFIG.matrices[0])
-    if CONFIG.matrix_count > 1:
-        found |= _has_other_than_dense_rows(buffers, direction, CONFIG.matrices[1])
-    return ptx.any_in_warp(found)
+    found = [_has_other_than_dense_rows(buffers, direction, matrix) for matrix in CONFIG.matrices]
+    return ptx.any_in_warp(found[0] | found[1] if len(found) > 1 else found[0])
 
 
 @gluon.jit
@@ -122,38 +119,25 @@ def _largest_scale(word: Value) -> Value:
 
 
 @gluon.jit
-def _any_in_doubt(
-    buffers: Fields,
-    block: Block,
-    inbox: Value,
-    scale: Value,
-    MATRIX: gl.constexpr,
-    PRODUCT: gl.constexpr,
-    GEOMETRY: gl.constexpr,
-) -> Value:
+def _any_in_doubt(buffers: Fields, block: Block, inbox: Value, scale: Value, CONFIG: gl.constexpr) -> Value:
     """Among this warp's results. It is quick, since a trained and pruned layer may ask at every step."""
-    zero = ptx.unforeseen_zero() * GEOMETRY.lane_units
-    units = _own_unit(block, tile_indices(GEOMETRY.lane_units)[1] % GEOMETRY.lane_units + zero, GEOMETRY)
-    doubts = units + tile_indices(GEOMETRY.lane_units)[0] < 0
-    for gate in range(MATRIX.gates + zero * (MATRIX.gates > 1)):
+    PER_LANE: gl.constexpr = CONFIG.geometry.lane_units
+    zero = ptx.unforeseen_zero() * PER_LANE
+    units = _own_unit(block, tile_indices(PER_LANE)[1] % PER_LANE + zero, CONFIG.geometry)
+    doubts = units + tile_indices(PER_LANE)[0] < 0
+    for gate in range(CONFIG.matrix.gates + zero * (CONFIG.matrix.gates > 1)):
         ptx.keep_rolled()
-        threshold = _load_thresholds(buffers, block.direction + zero, gate, units, MATRIX)
-        doubts |= _is_in_doubt(gl.abs(read_gate(inbox, gate, GEOMETRY.lane_units, PRODUCT)), threshold, scale)
+        threshold = _load_thresholds(buffers, block.direction + zero, gate, units, CONFIG.matrix)
+        doubts |= _is_in_doubt(gl.abs(read_gate(inbox, gate, PER_LANE, CONFIG.product)), threshold, scale)
     return ptx.any_in_warps_part(doubts)
 
 
 @gluon.jit
 def _add_terms(
-    total: Value,
-    values: Values,
-    matrix: Value,
-    result: Value,
-    gate: Value,
-    column: Value,
-    is_wanted: Value,
-    MATRIX: gl.constexpr,
+    total: Value, values: Values, matrix: Value, first: Values, is_wanted: Value, MATRIX: gl.constexpr
 ) -> Value:
     """`values` are the operand's, from one column of one of its gates on."""
+    result, gate, column = first
     for index in gl.static_range(TERMS):
         address = weight_address(matrix, result, gate * MATRIX.operand_width + column + index, MATRIX)
         total += values[index] * gl.load(address, is_wanted & (column + index < MATRIX.operand_width), 0.0)
@@ -172,9 +156,8 @@ def _recurrent_product(
         values = [(word & ~TAG).to(gl.float32, bitcast=True) for word in poll((copy + first,), item.step)[0]]
         chunk = first // PRODUCT.chunk_width
         column = chunk // PRODUCT.operand_gates * PRODUCT.chunk_width + first % PRODUCT.chunk_width
-        total = _add_terms(
-            total, values, matrix, result, chunk % PRODUCT.operand_gates, column, is_wanted, CONFIG.matrix
-        )
+        gate = chunk % PRODUCT.operand_gates
+        total = _add_terms(total, values, matrix, (result, gate, column), is_wanted, CONFIG.matrix)
     return total
 
 
@@ -183,32 +166,21 @@ def _input_product(
     args: Fields, buffers: Fields, block: Block, item: Item, result: Value, is_wanted: Value, CONFIG: gl.constexpr
 ) -> Value:
     STAGE: gl.constexpr = CONFIG.stage
-    sequence = sequence_of(args, block, item.tile, own_row() + ptx.unforeseen_zero(), CONFIG)
-    request = request_place(args, block.direction, span_of(block), item.step, sequence, STAGE)
+    request = request_item(args, block, item, own_row() + ptx.unforeseen_zero(), CONFIG)
     place = settle_place(args, block.direction, request, STAGE)
-    x, matrix = (
-        args.x + place.row.to(gl.int64) * STAGE.input_size,
-        of_direction(buffers.input_matrices, block.direction),
-    )
-    total = gl.to_tensor(0.0)
+    x = args.x + place.row.to(gl.int64) * STAGE.input_size
+    matrix, total = of_direction(buffers.input_matrices, block.direction), gl.to_tensor(0.0)
     for first in range(0, STAGE.input_size + ptx.unforeseen_zero(), TERMS):
         values = ()
         for index in gl.static_range(TERMS):
             values += (gl.load(x + first + index, place.active & (first + index < STAGE.input_size), 0.0),)
-        total = _add_terms(total, values, matrix, result, 0, first, is_wanted, CONFIG.input_matrix)
+        total = _add_terms(total, values, matrix, (result, 0, first), is_wanted, CONFIG.matrix)
     return total
 
 
 @gluon.jit
 def _mend_inbox(
-    args: Fields,
-    buffers: Fields,
-    block: Block,
-    item: Item,
-    inbox: Value,
-    word: Value,
-    IS_INPUT: gl.constexpr,
-    CONFIG: gl.constexpr,
+    args: Fields, buffers: Fields, block: Block, item: Item, inbox: Value, word: Value, CONFIG: gl.constexpr
 ) -> None:
     """Replace the partial sums of each result that may be wrong. By chance a sum can be tiny, but hardly all its parts.
 
@@ -216,10 +188,10 @@ def _mend_inbox(
     """
     GEOMETRY: gl.constexpr = CONFIG.geometry
     PER_LANE: gl.constexpr = GEOMETRY.lane_units
-    PRODUCT: gl.constexpr = GEOMETRY.input_product if IS_INPUT else GEOMETRY.product
-    MATRIX: gl.constexpr = CONFIG.input_matrix if IS_INPUT else CONFIG.matrix
+    PRODUCT: gl.constexpr = CONFIG.product
+    MATRIX: gl.constexpr = CONFIG.matrix
     scale = _largest_scale(word)
-    has_doubt = _any_in_doubt(buffers, block, inbox, scale, MATRIX, PRODUCT, GEOMETRY)
+    has_doubt = _any_in_doubt(buffers, block, inbox, scale, CONFIG)
     for index in range(gl.where(has_doubt, PRODUCT.gates * PER_LANE, 0)):
         zero = ptx.unforeseen_zero()
         here = Block(*[field + zero for field in block])
@@ -231,7 +203,7 @@ def _mend_inbox(
         is_wanted = _is_in_doubt(size, _load_thresholds(buffers, here.direction, gate, unit, MATRIX), scale)
         is_wanted &= (unit < MATRIX.width) & (own_row() < here.tile_rows)
         if ptx.any_in_warp(is_wanted):
-            if IS_INPUT:
+            if CONFIG.is_input:
                 total = _input_product(args, buffers, here, item, gate * MATRIX.width + unit, is_wanted, CONFIG)
             else:
                 total = _recurrent_product(buffers, here, item, gate * MATRIX.width + unit, is_wanted, CONFIG)
@@ -243,6 +215,6 @@ def _mend_inbox(
 @gluon.jit
 def mend_inboxes(args: Fields, buffers: Fields, block: Block, item: Item, scales: Values, CONFIG: gl.constexpr) -> None:
     """Every lane of a warp calls this."""
-    _mend_inbox(args, buffers, block, item, inbox_of(item, CONFIG.geometry).address, scales[0], False, CONFIG)
+    _mend_inbox(args, buffers, block, item, smem.inbox_of(item, CONFIG.geometry).address, scales[0], CONFIG)
     if CONFIG.stage.input_size:
-        _mend_inbox(args, buffers, block, item, input_inbox_of(item, CONFIG.geometry), scales[1], True, CONFIG)
+        _mend_inbox(args, buffers, block, item, smem.input_inbox_of(item, CONFIG.geometry), scales[1], CONFIG.of_input)

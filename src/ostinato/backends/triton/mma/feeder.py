@@ -3,16 +3,13 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language import ptx
-from ostinato.backends.triton.language.prefetch import prefetch
-from ostinato.backends.triton.language.values import Fields, Value, Values
-from ostinato.backends.triton.mma.block import Block, Item, after, fed_operand_of, posted_operand, span_of
-from ostinato.backends.triton.mma.exchange import poll, polled_words, store_untagged
-from ostinato.backends.triton.mma.lanes import tile_indices
-from ostinato.backends.triton.mma.lookahead import hold, release
+from ostinato.backends.triton.language import Fields, Value, Values, prefetch, ptx
+from ostinato.backends.triton.mma import smem
+from ostinato.backends.triton.mma.block import Block, Item, after, request_item
+from ostinato.backends.triton.mma.exchange import poll, polled_words, posted_operand, store_untagged
+from ostinato.backends.triton.mma.lanes import hold, release, tile_indices
 from ostinato.backends.triton.mma.operand import encode, store_locally
-from ostinato.backends.triton.mma.sequence_order import sequences_of
-from ostinato.backends.triton.step.places import nearest_row, request_place, settle_place
+from ostinato.backends.triton.step.places import nearest_row, settle_place
 
 
 @gluon.jit
@@ -21,7 +18,7 @@ def feed_operands(buffers: Fields, block: Block, products: Value, GEOMETRY: gl.c
     item = Item(zero, zero)
     while item.step < products:
         posted = posted_operand(buffers.operands, block, item, GEOMETRY)
-        operand, freed = fed_operand_of(item, block, GEOMETRY)
+        operand, freed = smem.fed_operand_of(item, block, GEOMETRY)
         for round in gl.static_range(GEOMETRY.polling_rounds):
             starts = polled_words(round, GEOMETRY)
             vectors = poll([posted + start for start in starts], item.step)
@@ -37,8 +34,7 @@ def _load_input(args: Fields, block: Block, item: Item, CONFIG: gl.constexpr) ->
     STAGE: gl.constexpr = CONFIG.stage
     PRODUCT: gl.constexpr = CONFIG.geometry.input_product
     PER_LANE: gl.constexpr = PRODUCT.chunk_width // 16
-    sequence = sequences_of(args, block, item.tile, PER_LANE, CONFIG)
-    request = request_place(args, block.direction, span_of(block), item.step, sequence, STAGE)
+    request = request_item(args, block, item, tile_indices(PER_LANE)[0], CONFIG)
     place = settle_place(args, block.direction, request, STAGE)
     row = args.x + place.row.to(gl.int64) * STAGE.input_size
     later_row = args.x + nearest_row(args, place.row + block.rows_ahead).to(gl.int64) * STAGE.input_size
@@ -57,7 +53,7 @@ def feed_inputs(args: Fields, block: Block, CONFIG: gl.constexpr) -> None:
     item = Item(zero, zero)
     loaded = _load_input(args, block, item, CONFIG)
     while item.step < block.steps:
-        operand, freed = fed_operand_of(item, block, CONFIG.geometry)
+        operand, freed = smem.fed_operand_of(item, block, CONFIG.geometry)
         encoded = encode(release(loaded, CONFIG.stage.dtype), False, CONFIG.is_guarded, CONFIG.format, PRODUCT)
         item = after(item, block, zero, 1)
         loaded = _load_input(args, block, item, CONFIG)

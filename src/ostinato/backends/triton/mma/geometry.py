@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ostinato.spec.sizes import ceil_div, next_power_of_two
 
@@ -14,7 +14,6 @@ ROW_LANES = GROUP_THREADS // TILE_ROWS  # threads of a warpgroup for each sequen
 FRAGMENT_BYTES = 16 * 32 * PRODUCT_WARPS  # one 16 x 16 piece of the weights for every warp
 PARTIALS_BYTES = 16 * TILE_ROWS * ROW_LANES  # four partial sums of each sequence from each of 16 blocks
 MAX_POLLED_VECTORS = 10  # 40 registers
-EARLY_FRAGMENTS = 3  # on an H200 these saved 2-4% of a scan; six were slower than none at 768 and 2048 units
 
 Gather = Literal["local", "cluster", "global"]  # where a block's operand comes from
 
@@ -37,7 +36,7 @@ class BlockProduct:
     output_warps: int  # warps that split the results; the rest split the chunks
     parts: int  # 2 where float32 is split into a high and a low float16
     scaled: bool
-    register_limit: int  # fragments that registers may hold; the others stay in shared memory
+    register_limit: int = 1 << 30  # fragments that registers may hold; the others stay in shared memory
 
     @cached_property
     def depth_warps(self) -> int:
@@ -83,11 +82,6 @@ class BlockProduct:
         return self.reducers * self.chunks * self.chunk_width
 
     @cached_property
-    def producers(self) -> int:
-        """Of this block's chunks."""
-        return self.chunks // self.operand_gates
-
-    @cached_property
     def slice_width(self) -> int:
         """Values of one sequence that four lanes read with one instruction."""
         return 16 if self.chunk_width % 32 else 32
@@ -118,8 +112,9 @@ class BlockProduct:
         return self.warp_chunks * self.chunk_width // 16 * self.warp_tiles * self.parts
 
     @cached_property
-    def register_fragments(self) -> int:
-        return min(self.fragments, self.register_limit)
+    def overflow_fragments(self) -> int:
+        """Those in shared memory."""
+        return max(0, self.fragments - self.register_limit)
 
     def fragment(self, chunk: int, piece: int, tile: int, part: int) -> int:
         """The index of a warp's weights for 16 values (a piece) of a chunk."""
@@ -127,19 +122,10 @@ class BlockProduct:
 
     def overflow_before(self, fragment: int) -> int:
         """How many earlier fragments are in shared memory. They are spread evenly, so that reading them overlaps."""
-        return fragment * (self.fragments - self.register_fragments) // self.fragments
+        return fragment * self.overflow_fragments // self.fragments
 
     def overflows(self, fragment: int) -> bool:
         return self.overflow_before(fragment + 1) > self.overflow_before(fragment)
-
-    @cached_property
-    def early_fragments(self) -> int:
-        """Of those in shared memory, how many are read before the operand comes."""
-        return min(self.fragments - self.register_fragments, EARLY_FRAGMENTS)
-
-    @cached_property
-    def overflow_bytes(self) -> int:
-        return (self.fragments - self.register_fragments) * FRAGMENT_BYTES
 
     @cached_property
     def sources(self) -> int:
@@ -161,13 +147,11 @@ class BlockProduct:
 
     @cached_property
     def inbox_bytes(self) -> int:
-        return self.inbox_scales_offset + max(
-            64, 4 * TILE_ROWS * self.reducers * self.scaled
-        )  # idle lanes read 64 more
+        scales = 4 * TILE_ROWS * self.reducers * self.scaled
+        return self.inbox_scales_offset + max(64, scales)  # idle lanes read 64 more
 
 
-@dataclass(frozen=True)
-class Registers:
+class Registers(NamedTuple):
     """For each thread of each warpgroup. They add up to at most 512."""
 
     product: int  # two warpgroups
@@ -184,8 +168,8 @@ class Geometry:
     states: int
     product: BlockProduct
     input_product: BlockProduct | None
-    cell_groups: int  # warpgroups that run the cell; two take tiles by turns
-    registers: Registers
+    cell_groups: int = 1  # warpgroups that run the cell; two take tiles by turns
+    registers: Registers = Registers(0, 0, 0)  # noqa: RUF009 (it is immutable)
     reduced_words: int = 0
 
     @cached_property
@@ -206,10 +190,6 @@ class Geometry:
         return self.product if self.gather == "global" else self.input_product
 
     @cached_property
-    def has_feeder(self) -> bool:
-        return self.fed_product is not None
-
-    @cached_property
     def gathered_bytes(self) -> int:
         return self.product.chunks * self.product.chunk_bytes
 
@@ -226,7 +206,7 @@ class Geometry:
 
     @cached_property
     def feed_offset(self) -> int:
-        return self.product.overflow_bytes
+        return self.product.overflow_fragments * FRAGMENT_BYTES
 
     @cached_property
     def tiles_offset(self) -> int:

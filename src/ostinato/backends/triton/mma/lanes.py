@@ -3,8 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language import ptx
-from ostinato.backends.triton.language.values import Value, Values
+from ostinato.backends.triton.language import Value, Values, ptx
 
 
 @gluon.constexpr_function
@@ -66,3 +65,14 @@ def load_tensor(address: Value, PER_LANE: gl.constexpr) -> Value:
     for index in gl.static_range(1, PER_LANE):
         tensor = gl.where(columns % PER_LANE == index, values[index], tensor)
     return tensor
+
+
+@gluon.jit
+def hold(loaded: Values) -> Values:
+    """Carry loads to the next round of a loop. Unpacking 16-bit pairs any earlier would wait for them."""
+    return [ptx.as_words(own) if own.dtype.primitive_bitwidth == 16 and own.shape[1] > 16 else own for own in loaded]
+
+
+@gluon.jit
+def release(held: Values, DTYPE: gl.constexpr) -> Values:
+    return [ptx.as_halves(each, DTYPE) if each.dtype.is_int() else each for each in held]

@@ -1,32 +1,22 @@
 """Launching the Hopper scan."""
 
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ostinato.backends.interface import Scan, ScanArgs
-from ostinato.backends.problem import Problem
-from ostinato.backends.triton.device import Device
-from ostinato.backends.triton.mma.geometry import ROW_LANES, TILE_ROWS, Geometry
+from ostinato.backends.interface import ScanArgs
+from ostinato.backends.triton.mma.geometry import ROW_LANES, TILE_ROWS, BlockProduct, Geometry
 from ostinato.backends.triton.mma.kernel import mma_scan
 from ostinato.backends.triton.mma.pack import PackedMatrix, Packer
 from ostinato.backends.triton.mma.plan import MmaPlan
 from ostinato.backends.triton.mma.reduction import reduce_in_cluster
-from ostinato.backends.triton.mma.teams import Team, fusable_input
+from ostinato.backends.triton.mma.teams import fusable_input
 from ostinato.backends.triton.runtime.constants import Constants
 from ostinato.backends.triton.runtime.launch import Kernel
-from ostinato.backends.triton.step.stage import (
-    Stage,
-    arguments_of,
-    input_matrices_of,
-    matrices_of,
-    new_bias_sums,
-    stages_of,
-)
-from ostinato.spec.layer import Layer
+from ostinato.backends.triton.step.stage import KernelScan, Stage
 from ostinato.spec.sequences import Span
 from ostinato.spec.sizes import ceil_div
 
@@ -40,17 +30,23 @@ class StageConfig(Constants):
     stage: Stage
     geometry: Geometry
     reader: Geometry  # of the stage that multiplies what this one publishes
-    matrix_start: int = 0  # among the packed weights
-    matrices: tuple[PackedMatrix, ...] = ()  # all that the launch multiplies
+    matrix: PackedMatrix
+    matrices: tuple[PackedMatrix, ...]  # all that the launch multiplies
     is_guarded: bool = False  # see `fallback`
+    is_input: bool = False
 
     @property
     def guarded(self) -> "StageConfig":
         return replace(self, is_guarded=True)
 
     @property
-    def matrix_count(self) -> int:
-        return len(self.matrices)
+    def of_input(self) -> "StageConfig":
+        """With x's `matrix` and `product` in place of the recurrent ones."""
+        return replace(self, matrix=self.matrices[-1], is_input=True)
+
+    @property
+    def product(self) -> BlockProduct | None:
+        return self.geometry.input_product if self.is_input else self.geometry.product
 
     @property
     def format(self) -> str:
@@ -65,26 +61,10 @@ class StageConfig(Constants):
         """The initial output's gradient takes one more product after the last step."""
         return int(self.stage.backward and self.stage.opens)
 
-    @property
-    def matrix(self) -> PackedMatrix:
-        shape, product = self.stage.shape, self.geometry.product
-        sizes = (shape.product_gates, shape.width, shape.operand_gates, shape.operand_width)
-        return PackedMatrix(
-            *sizes, self.stage.backward, product.scaled, product.parts, self.stage.directions, self.matrix_start
-        )
-
-    @property
-    def input_matrix(self) -> PackedMatrix:
-        return self.matrix_for_input(self.stage.input_size)
-
-    def matrix_for_input(self, size: int) -> PackedMatrix:
-        return replace(self.matrix, operand_width=size, start=self.matrix.end)
-
 
 @dataclass(frozen=True, repr=False)
 class LaunchConfig(Constants):
     configs: tuple[StageConfig, ...]
-    count: int
     shared_kilobytes: int
 
 
@@ -110,67 +90,56 @@ class BatchTiling(NamedTuple):
     is_ordered: int
 
 
-@cache
-def _kernel(configs: tuple[StageConfig, ...], team: Team, device: Device) -> Kernel:
-    """A cooperative launch wants most of the processors at once, so only the others start early."""
-    options = {
-        "num_warps": 16,
-        "maxnreg": 128,
-        "launch_cooperative_grid": team.is_global,
-        "launch_pdl": not team.is_global,
-    }
-    return Kernel(mma_scan, LaunchConfig(configs, len(configs), team.shared_kilobytes), device, team.cluster, **options)
+def _packed_matrices(stages: tuple[Stage, ...], product: BlockProduct, input_size: int) -> tuple[PackedMatrix, ...]:
+    """Each stage's, and then any input's, end to end."""
+    matrices, start = [], 0
+    for stage in stages:
+        shape = stage.shape
+        sizes = shape.product_gates, shape.width, shape.operand_gates, shape.operand_width
+        matrices.append(PackedMatrix(*sizes, stage.backward, product.scaled, product.parts, stage.directions, start))
+        start = matrices[-1].end
+    return (*matrices, replace(matrices[0], operand_width=input_size, start=start)) if input_size else (*matrices,)
 
 
-class MmaScan(Scan):
-    def __init__(self, layer: Layer, problem: Problem, plan: MmaPlan, device: Device) -> None:
-        self.layer = layer
-        self.plan = plan
-        self.fuses_input = plan.fuses_input
-        self.stages = stages_of(layer, problem, device, plan.fuses_input)
-        if (geometry := plan.team.stages[0]).partials_bytes:
-            self.stages = (replace(self.stages[0], reduce=reduce_in_cluster, block_units=geometry.units),)
-        geometries = plan.team.stages
-        configs: tuple[StageConfig, ...] = ()
-        for index, stage in enumerate(self.stages):
-            configs += (
-                StageConfig(stage, geometries[index], geometries[index - 1], configs[-1].matrix.end if configs else 0),
-            )
-        matrices = tuple(config.matrix for config in configs)
-        if input_size := fusable_input(problem):
-            matrices += (configs[0].matrix_for_input(input_size),)
-        multiplied = matrices[: len(configs) + plan.fuses_input]
-        self.kernel = _kernel(tuple(replace(config, matrices=multiplied) for config in configs), plan.team, device)
-        self.packer = Packer(matrices, device)
+class MmaScan(KernelScan):
+    plan: MmaPlan
+
+    def configure(self, stages: tuple[Stage, ...]) -> None:
+        team, geometries = self.plan.team, self.plan.team.stages
+        if geometries[0].partials_bytes:
+            stages = (replace(stages[0], reduce=reduce_in_cluster, block_units=geometries[0].units),)
+        matrices = _packed_matrices(stages, geometries[0].product, fusable_input(self.problem))
+        self.stages, self.packer = stages, Packer(matrices, self.device)
+        multiplied = matrices[: len(stages) + self.fuses_input]
+        configs = tuple(
+            StageConfig(stage, geometries[index], geometries[index - 1], matrices[index], multiplied)
+            for index, stage in enumerate(stages)
+        )
+        # A cooperative launch wants most of the processors at once, so only the others start early.
+        start = {"launch_cooperative_grid": team.is_global, "launch_pdl": not team.is_global}
+        options = {"cluster": team.cluster, "num_warps": 16, "maxnreg": 128, **start}
+        self.kernel = Kernel.shared(mma_scan, LaunchConfig(configs, team.shared_kilobytes), self.device, **options)
 
     def __call__(self, args: ScanArgs) -> Tensor | None:
         plan, where = self.plan, args.like.device
         # The cell is backward's last stage.
-        bias_sums = new_bias_sums(self.layer, args, plan.teams * plan.team.stages[-1].cell_groups * TILE_ROWS)
-        arguments = tuple([arguments_of(stage, args, bias_sums) for stage in self.stages])
-        operands = [self._operand_buffers(geometry, where) for geometry in plan.team.stages]
-        matrices, inputs = (
-            [matrices_of(stage, args) for stage in self.stages],
-            input_matrices_of(self.stages[0], args),
-        )
+        bias_sums = self.new_bias_sums(args, plan.teams * plan.team.stages[-1].cell_groups * TILE_ROWS)
+        arguments = tuple([stage.arguments(args, bias_sums) for stage in self.stages])
+        operands, copies = zip(*(self._operand_buffers(geometry, where) for geometry in plan.team.stages), strict=True)
+        matrices, inputs = [stage.matrices(args) for stage in self.stages], self.stages[0].input_matrices(args)
         packed = self.packer((*matrices, inputs) if inputs else tuple(matrices))
         # Unless they are sorted, the lengths only fill the argument, so that one kernel serves both.
         order = args.sequences.lengths if self.stages[0].ends_early else None
         if order is not None and plan.waves > 1:
             order = order.argsort(descending=True, stable=True)
-        fallbacks: list[tuple[Any, ...]] = [()] * len(operands)
-        if plan.team.stages[0].product.scaled:
-            copies = [self._operand_copies(geometry, where) for geometry in plan.team.stages]
-            fallbacks = [(own, inputs, copies[index], copies[index - 1]) for index, own in enumerate(matrices)]
-        all_buffers = tuple(
-            Buffers(packed, operands[index], operands[index - 1], order, *own) for index, own in enumerate(fallbacks)
-        )
+        all_buffers: tuple[Buffers, ...] = ()
+        for index, own in enumerate(matrices):
+            fallback = () if copies[index] is None else (own, inputs, copies[index], copies[index - 1])
+            all_buffers += (Buffers(packed, operands[index], operands[index - 1], order, *fallback),)
         grid = (plan.team.blocks, plan.teams, plan.directions_at_once)
-        steps_ahead = ceil_div(PREFETCHED_ITEMS, plan.tiles)
-        tilings = [
-            BatchTiling(plan.tiles, plan.tile_rows, direction, steps_ahead, int(plan.waves > 1))
-            for direction in range(0, self.layer.directions, plan.directions_at_once)
-        ]
+        steps_ahead, is_ordered = ceil_div(PREFETCHED_ITEMS, plan.tiles), int(plan.waves > 1)
+        firsts = range(0, self.layer.directions, plan.directions_at_once)
+        tilings = [BatchTiling(plan.tiles, plan.tile_rows, first, steps_ahead, is_ordered) for first in firsts]
         launch = self.kernel.bind(grid, where, (arguments, all_buffers), (tilings[0], Span(0, 0)))
         for span in args.spans:
             for buffer in operands:
@@ -180,13 +149,9 @@ class MmaScan(Scan):
                 launch(tiling, span)
         return bias_sums
 
-    def _operand_buffers(self, geometry: Geometry, where: torch.device) -> Tensor | None:
-        if geometry.gather != "global":
-            return None
-        operands = self.layer.directions * self.plan.teams * self.plan.tiles * 2
-        words = operands * geometry.product.reducers * geometry.gathered_bytes // 4
-        return torch.empty(words, dtype=torch.int32, device=where)
-
-    def _operand_copies(self, geometry: Geometry, where: torch.device) -> Tensor:
-        rows = self.layer.directions * self.plan.teams * self.plan.tiles * self.plan.tile_rows
-        return torch.empty(2 * rows * geometry.product.whole_depth, dtype=torch.int32, device=where)
+    def _operand_buffers(self, geometry: Geometry, where: torch.device) -> tuple[Tensor | None, Tensor | None]:
+        """For a stage's operands, if they pass through global memory, and for their float32 copies, if scaled."""
+        product, operands = geometry.product, self.layer.directions * self.plan.teams * self.plan.tiles * 2
+        words = partial(torch.empty, dtype=torch.int32, device=where)
+        posted = words(operands * product.reducers * geometry.gathered_bytes // 4) if self.plan.team.is_global else None
+        return posted, words(operands * self.plan.tile_rows * product.whole_depth) if product.scaled else None

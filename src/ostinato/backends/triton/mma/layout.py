@@ -13,7 +13,7 @@ warp 1   │                  │                  │    Lane 4g + q holds adja
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language.values import Value, Values
+from ostinato.backends.triton.language import Value, Values
 
 
 @gluon.jit
@@ -25,11 +25,8 @@ def first_result(thread: Value, PRODUCT: gl.constexpr) -> Value:
 @gluon.jit
 def tile_result(first: Value, TILE: gl.constexpr, PRODUCT: gl.constexpr) -> Value:
     """The first of a thread's two in a tile. The tiles of one message interleave, so that its results are adjacent."""
-    return (
-        first
-        + TILE // PRODUCT.tiles_per_message * PRODUCT.tiles_per_message * 16
-        + TILE % PRODUCT.tiles_per_message * 2
-    )
+    GROUP: gl.constexpr = PRODUCT.tiles_per_message
+    return first + TILE // GROUP * GROUP * 16 + TILE % GROUP * 2
 
 
 @gluon.jit

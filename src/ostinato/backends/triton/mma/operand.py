@@ -7,9 +7,8 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language import ptx
+from ostinato.backends.triton.language import Value, Values, ptx
 from ostinato.backends.triton.language.scaling import normal_magnitude, scales_for, underflows
-from ostinato.backends.triton.language.values import Value, Values
 from ostinato.backends.triton.mma import layout
 from ostinato.backends.triton.mma.lanes import any_in_row, max_in_row, own_row, row_lane, to_lane_values
 from ostinato.backends.triton.mma.pack import SHIFTED_SCALE
@@ -23,11 +22,6 @@ class Encoded(NamedTuple):
 
     parts: Values  # [chunk][part][value]: floats that are ready to round
     inverse_scale: Value  # its bits, with the sign that `fallback` reads
-
-
-@gluon.jit
-def _times(values: Values, scale: Value) -> Values:
-    return [value * scale for value in values]
 
 
 @gluon.jit
@@ -54,11 +48,8 @@ def _sparing_last_bit(value: Value, FORMAT: gl.constexpr) -> Value:
     """The nearest 16-bit value whose last bit is clear. The largest, infinity and NaN are left to lose that bit."""
     DTYPE: gl.constexpr = gl.bfloat16 if FORMAT == "bf16" else gl.float16
     bits = value.to(DTYPE, fp_downcast_rounding="rtz").to(gl.int16, bitcast=True)
-    return gl.where(
-        gl.abs(value) < (BFLOAT16_MAX if FORMAT == "bf16" else FLOAT16_MAX),
-        (bits + 1 & -2).to(DTYPE, bitcast=True).to(gl.float32),
-        value,
-    )
+    has_room = gl.abs(value) < (BFLOAT16_MAX if FORMAT == "bf16" else FLOAT16_MAX)
+    return gl.where(has_room, (bits + 1 & -2).to(DTYPE, bitcast=True).to(gl.float32), value)
 
 
 @gluon.jit
@@ -95,7 +86,7 @@ def encode(
             least = _least([normal_magnitude(value) for value in values])
             word |= gl.where(any_in_row(underflows(least, inverse, PRODUCT.parts)), SIGN, 0)
             word = gl.where(peak > INFINITY, 0, word)  # nothing would mend a NaN, and a diverged run should not crawl
-        chunks = [_times(chunk, scale) for chunk in chunks]
+        chunks = [[value * scale for value in chunk] for chunk in chunks]
     return Encoded([_parts(chunk, IS_TAGGED, FORMAT, PRODUCT) for chunk in chunks], word)
 
 
@@ -106,9 +97,7 @@ def to_words(values: Values, FORMAT: gl.constexpr) -> Values:
         other, is_even = ptx.from_lane(values[0], 1), row_lane() % 2 == 0
         words = (ptx.pack_halves(gl.where(is_even, values[0], other), gl.where(is_even, other, values[0]), FORMAT),)
     else:
-        words = ()
-        for index in gl.static_range(0, len(values), 2):
-            words += (ptx.pack_halves(values[index], values[index + 1], FORMAT),)
+        words = [ptx.pack_halves(values[at], values[at + 1], FORMAT) for at in gl.tuple(range(0, len(values), 2))]
     return words
 
 

@@ -1,7 +1,7 @@
 """Rewriting weights as 16-bit values in an order that lets a thread load an mma fragment with one instruction."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 import torch
 import triton
@@ -9,9 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ostinato.backends.triton.device import Device
-from ostinato.backends.triton.language.pdl import await_earlier_and_admit_next
+from ostinato.backends.triton.language import Value, Values, pdl
 from ostinato.backends.triton.language.scaling import class_of, no_extremes, scales_for, threshold_for, with_extremes
-from ostinato.backends.triton.language.values import Value, Values
 from ostinato.backends.triton.runtime.constants import Constants
 from ostinato.backends.triton.runtime.launch import Kernel
 from ostinato.backends.triton.step.places import of_direction
@@ -84,7 +83,7 @@ class PackedMatrix(Constants):
 @dataclass(frozen=True, repr=False)
 class Matrices(Constants):
     first: PackedMatrix
-    second: PackedMatrix | None
+    second: PackedMatrix | None = None
 
 
 @triton.jit
@@ -124,9 +123,7 @@ def _load_pass(matrix: Value, row: Value, start: Value, MATRIX: tl.constexpr) ->
     unit, column = row % MATRIX.padded_width, depth % MATRIX.padded_depth
     result = row // MATRIX.padded_width * MATRIX.width + unit
     position = depth // MATRIX.padded_depth * MATRIX.operand_width + column
-    mask = (
-        (unit < MATRIX.width) & (column < MATRIX.operand_width) & (depth < MATRIX.operand_gates * MATRIX.padded_depth)
-    )
+    mask = (unit < MATRIX.width) & (column < MATRIX.operand_width) & (depth < MATRIX.row_values // MATRIX.parts)
     return tl.load(weight_address(matrix, result, position, MATRIX), mask, 0).to(tl.float32), mask
 
 
@@ -157,16 +154,15 @@ def _pack_rows(matrices: Values, buffer: Value, program: Value, MATRIX: tl.const
         for part in tl.static_range(MATRIX.parts):
             rounded = values.to(packed[0].dtype.element_ty)
             words = tl.permute(tl.reshape(rounded, (ROWS // 2, 2, PASS // 2, 2)), (0, 2, 1, 3))
-            tl.store(
-                pairs + part * 2 * DEPTH + position, tl.reshape(words, (ROWS // 2, 2 * PASS)), position < 2 * DEPTH
-            )
+            address = pairs + part * 2 * DEPTH + position
+            tl.store(address, tl.reshape(words, (ROWS // 2, 2 * PASS)), position < 2 * DEPTH)
             values -= rounded.to(tl.float32)
 
 
 @triton.jit
 def pack_weights(matrices: Values, buffer: Value, MATRICES: tl.constexpr) -> None:
     FIRST: tl.constexpr = MATRICES.first
-    await_earlier_and_admit_next(True)
+    pdl.await_earlier_and_admit_next(True)
     if MATRICES.second is None or tl.program_id(0) < FIRST.programs:
         _pack_rows(matrices[0], buffer, tl.program_id(0), FIRST)
     else:
@@ -178,7 +174,9 @@ class Packer:
 
     def __init__(self, shapes: tuple[PackedMatrix, ...], device: Device) -> None:
         self.shapes = shapes
-        self.kernel = _kernel(Matrices(shapes[0], shapes[1] if len(shapes) > 1 else None), device)
+        warps = min(MAX_WARPS, max(2, shapes[0].program_rows * shapes[0].pass_depth // 512))
+        options = {"num_warps": warps, "num_stages": 1, "launch_pdl": True}
+        self.kernel = Kernel.shared(pack_weights, Matrices(*shapes), device, **options)
 
     def __call__(self, matrices: tuple[tuple[Tensor, ...], ...]) -> Tensor:
         """The second may be left out, so that plans share the kernel whether or not they fuse the input."""
@@ -187,11 +185,3 @@ class Packer:
         grid = (sum(shape.programs for shape in shapes), shapes[0].directions, 1)
         self.kernel(grid, like.device, (matrices[0], matrices[-1]), packed)
         return packed
-
-
-@cache
-def _kernel(matrices: Matrices, device: Device) -> Kernel:
-    values = matrices.first.program_rows * matrices.first.pass_depth
-    return Kernel(
-        pack_weights, matrices, device, num_warps=min(MAX_WARPS, max(2, values // 512)), num_stages=1, launch_pdl=True
-    )

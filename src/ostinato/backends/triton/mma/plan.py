@@ -6,16 +6,12 @@ from functools import cache
 from math import inf, log
 
 from ostinato.backends.problem import Problem
+from ostinato.backends.triton import overheads
 from ostinato.backends.triton.device import Device
 from ostinato.backends.triton.mma.cycles import step_cycles
 from ostinato.backends.triton.mma.geometry import TILE_ROWS
 from ostinato.backends.triton.mma.teams import Team, possible_teams
-from ostinato.backends.triton.overheads import (
-    COMPILATION_HANDICAP,
-    PredictedPlan,
-    input_product_microseconds,
-    with_host,
-)
+from ostinato.backends.triton.overheads import COMPILATION_HANDICAP, PredictedPlan
 from ostinato.spec.sizes import ceil_div
 
 MAX_TEAMS = 65535  # the limit of a grid's second axis
@@ -55,17 +51,14 @@ class MmaPlan(PredictedPlan):
     def predict(self, problem: Problem, device: Device) -> float:
         costs, gpu, stages = device.costs.mma, device.costs.gpu, self.team.stages
         step = step_cycles(problem, stages, self.tiles, self.tile_rows, self.waves, costs) / gpu.cycles_per_microsecond
-        loading = self.waves * (
-            costs.loading + costs.loaded_fragment * max(stage.product.fragments for stage in stages)
-        )
+        fragments = max(stage.product.fragments for stage in stages)
+        loading = self.waves * (costs.loading + costs.loaded_fragment * fragments)
         loading += SORTING_MICROSECONDS if problem.is_ragged and self.waves > 1 else 0.0
         weights = problem.directions * problem.gates * problem.hidden_size * (problem.proj_size or problem.hidden_size)
-        launches, inputs = (
-            2 + self.team.is_global,
-            0.0 if self.fuses_input else input_product_microseconds(problem, device),
-        )
+        launches = 2 + self.team.is_global
+        inputs = 0.0 if self.fuses_input else overheads.input_product_microseconds(problem, device)
         scan = weights / costs.packed_per_microsecond + loading + (problem.steps + problem.backward) * step
-        return with_host(problem, device, launches * gpu.launch + inputs + scan, launches, self.fuses_input)
+        return overheads.with_host(problem, device, launches * gpu.launch + inputs + scan, launches, self.fuses_input)
 
     def __str__(self) -> str:
         clusters = f" in clusters of {self.team.cluster}" if self.team.is_global and self.team.cluster > 1 else ""

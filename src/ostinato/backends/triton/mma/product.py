@@ -5,15 +5,16 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language import ptx
+from ostinato.backends.triton.language import Value, Values, pairwise_sum, ptx
 from ostinato.backends.triton.language.scaling import magnitude
-from ostinato.backends.triton.language.values import Value, Values, pairwise_sum
 from ostinato.backends.triton.mma import geometry, layout
 from ostinato.backends.triton.mma.lanes import load_tensor, own_row, row_lane
 from ostinato.backends.triton.mma.operand import SIGN
 from ostinato.backends.triton.mma.pack import packed_row, values_and_scales
 
 FRAGMENT_BYTES = gl.constexpr(geometry.FRAGMENT_BYTES)
+# On an H200 these saved 2-4% of a scan; six were slower than none at 768 and 2048 units.
+EARLY_FRAGMENTS = gl.constexpr(3)
 
 
 class Resident(NamedTuple):
@@ -31,10 +32,10 @@ def has_results(PRODUCT: gl.constexpr) -> Value:
 
 
 @gluon.jit
-def load_resident(
-    buffer: Value, block: Value, direction: Value, MATRIX: gl.constexpr, PRODUCT: gl.constexpr
-) -> Resident:
+def load_resident(buffer: Value, block: Value, direction: Value, CONFIG: gl.constexpr) -> Resident:
     """Fetch this thread's fragments of a packed matrix. What lies past the matrix is zero."""
+    MATRIX: gl.constexpr = CONFIG.matrix
+    PRODUCT: gl.constexpr = CONFIG.product
     thread, packed = ptx.thread_index(), values_and_scales(buffer, MATRIX)
     rank, overflow = block % PRODUCT.reducers, ptx.opaque(ptx.shared_base() + thread * 16)
     rows, inverse_scales = (), ()
@@ -66,19 +67,19 @@ def load_resident(
 @gluon.jit
 def with_early_overflow(weights: Resident, PRODUCT: gl.constexpr) -> Resident:
     """Read the first fragments in shared memory before the wait for an operand, while registers for sums are free."""
-    early = ()
-    for index in gl.static_range(PRODUCT.early_fragments):
-        early += (ptx.load_shared(weights.overflow + index * FRAGMENT_BYTES, 4, gl.int32),)
+    COUNT: gl.constexpr = min(PRODUCT.overflow_fragments, EARLY_FRAGMENTS)
+    early = [ptx.load_shared(weights.overflow + at * FRAGMENT_BYTES, 4, gl.int32) for at in gl.tuple(range(COUNT))]
     return Resident(weights.fragments + early, weights.inverse_scales, weights.overflow)
 
 
 @gluon.jit
 def _fragment(weights: Resident, FRAGMENT: gl.constexpr, PRODUCT: gl.constexpr) -> Values:
     INDEX: gl.constexpr = PRODUCT.overflow_before(FRAGMENT)
+    HELD: gl.constexpr = PRODUCT.fragments - PRODUCT.overflow_fragments
     if not PRODUCT.overflows(FRAGMENT):
         fragment = weights.fragments[FRAGMENT - INDEX]
-    elif PRODUCT.register_fragments + INDEX < len(weights.fragments):  # it was read early
-        fragment = weights.fragments[PRODUCT.register_fragments + INDEX]
+    elif len(weights.fragments) > HELD + INDEX:  # it was read early
+        fragment = weights.fragments[HELD + INDEX]
     else:
         fragment = ptx.load_shared(weights.overflow + INDEX * FRAGMENT_BYTES, 4, gl.int32)
     return fragment
@@ -130,10 +131,7 @@ def _warp_sums(weights: Resident, operand: Value, FORMAT: gl.constexpr, PRODUCT:
         if first == 0:
             totals = run
         else:
-            added = ()
-            for tile in gl.static_range(TILES):
-                added += (_plus(run[tile], totals[tile]),)
-            totals = added
+            totals = [_plus(run[tile], totals[tile]) for tile in gl.tuple(range(TILES))]
     if PRODUCT.scaled and PRODUCT.has_one_scale:
         only_scales = ptx.load_shared(scales, 2, gl.float32)
         totals = [_times_columns(sums, only_scales) for sums in totals]
@@ -161,18 +159,18 @@ def _larger_scale(first: Value, second: Value) -> Value:
 @gluon.jit
 def report_scales(operand: Value, inbox: Value, barrier: Value, PRODUCT: gl.constexpr) -> None:
     """Put each sequence's largest inverse scale, with a sign if any has one, in every inbox that gets sums."""
+    PRODUCERS: gl.constexpr = PRODUCT.chunks // PRODUCT.operand_gates
     sequence, owner, word = ptx.thread_index() % 8, ptx.thread_index() // 8, gl.to_tensor(0)
-    for first in gl.static_range(0, PRODUCT.producers, 4):
-        chunk = gl.minimum(first + owner % 4, PRODUCT.producers - 1) * PRODUCT.operand_gates
+    for first in gl.static_range(0, PRODUCERS, 4):
+        chunk = gl.minimum(first + owner % 4, PRODUCERS - 1) * PRODUCT.operand_gates
         address = operand + chunk * PRODUCT.chunk_bytes + PRODUCT.scale_offset + sequence * 4
         loaded = ptx.load_shared(address, 1, gl.int32)[0]
         word = _larger_scale(word, loaded) if first else loaded
-    if PRODUCT.producers > 1:
+    if PRODUCERS > 1:
         word = _larger_scale(word, ptx.from_lane(word, 8))
         word = _larger_scale(word, ptx.from_lane(word, 16))
-    address = (
-        inbox + PRODUCT.inbox_scales_offset + (sequence * PRODUCT.reducers + gl.program_id(0) % PRODUCT.reducers) * 4
-    )
+    scales = inbox + PRODUCT.inbox_scales_offset
+    address = scales + (sequence * PRODUCT.reducers + gl.program_id(0) % PRODUCT.reducers) * 4
     if PRODUCT.reducers == 1:
         ptx.store_shared(address, (word,), owner == 0)
     else:
@@ -189,18 +187,13 @@ def reported_scale(inbox: Value, PRODUCT: gl.constexpr) -> Value:
 
 @gluon.jit
 def multiply(
-    weights: Resident,
-    operand: Value,
-    inbox: Value,
-    barrier: Value,
-    tile_rows: Value,
-    FORMAT: gl.constexpr,
-    PRODUCT: gl.constexpr,
+    weights: Resident, operand: Value, inbox: Value, barrier: Value, tile_rows: Value, CONFIG: gl.constexpr
 ) -> None:
     """Multiply, and put each partial sum in the inbox of the block that owns its unit."""
+    PRODUCT: gl.constexpr = CONFIG.product
     GROUP: gl.constexpr = PRODUCT.tiles_per_message
     OWNED: gl.constexpr = PRODUCT.gates * PRODUCT.units
-    sums = _warp_sums(weights, operand, FORMAT, PRODUCT)
+    sums = _warp_sums(weights, operand, CONFIG.format, PRODUCT)
     thread = ptx.thread_index()
     warp, lane = thread // 32, thread % 32
     source = layout.inbox_source(warp, gl.program_id(0) % PRODUCT.reducers, PRODUCT)
@@ -233,15 +226,11 @@ def inbox_address(inbox: Value, gate: Value, PER_LANE: gl.constexpr, PRODUCT: gl
 @gluon.jit
 def read_gate(inbox: Value, gate: Value, PER_LANE: gl.constexpr, PRODUCT: gl.constexpr) -> Value:
     """Its product, [sequences, units]."""
-    start, terms = inbox_address(inbox, gate, PER_LANE, PRODUCT), ()
-    for source in gl.static_range(PRODUCT.sources):
-        terms += (load_tensor(start + source * PRODUCT.source_bytes, PER_LANE),)
-    return pairwise_sum(terms)
+    SOURCES: gl.constexpr = range(PRODUCT.sources)
+    start = inbox_address(inbox, gate, PER_LANE, PRODUCT)
+    return pairwise_sum([load_tensor(start + source * PRODUCT.source_bytes, PER_LANE) for source in gl.tuple(SOURCES)])
 
 
 @gluon.jit
 def read_inbox(inbox: Value, PER_LANE: gl.constexpr, PRODUCT: gl.constexpr) -> Values:
-    products = ()
-    for gate in gl.static_range(PRODUCT.gates):
-        products += (read_gate(inbox, gate, PER_LANE, PRODUCT),)
-    return products
+    return [read_gate(inbox, gate, PER_LANE, PRODUCT) for gate in gl.tuple(range(PRODUCT.gates))]

@@ -13,11 +13,10 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language import ptx
-from ostinato.backends.triton.language.values import Value, Values, pairwise_sum
-from ostinato.backends.triton.mma.block import Buffer, await_cluster_bytes
+from ostinato.backends.triton.language import Value, Values, pairwise_sum, ptx
 from ostinato.backends.triton.mma.geometry import PARTIALS_BYTES, ROW_LANES
 from ostinato.backends.triton.mma.lanes import own_row, row_lane, to_lane_values
+from ostinato.backends.triton.mma.smem import Buffer, await_cluster_bytes
 
 VECTOR_BYTES = gl.constexpr(PARTIALS_BYTES)
 ROW_BYTES = gl.constexpr(16 * ROW_LANES)
@@ -47,9 +46,8 @@ def _recentred(words: Values, anchors: Values, count: Value) -> Values:
     sums, squares = (), ()
     for index in gl.static_range(len(anchors)):
         sums += (words[index] + anchors[index] * count,)
-        squares += (
-            gl.maximum(words[SUMS + index] - words[index] * (words[index] * (1.0 / count)), 0.0, tl.PropagateNan.ALL),
-        )
+        around_mean = words[SUMS + index] - words[index] * (words[index] * (1.0 / count))
+        squares += (gl.maximum(around_mean, 0.0, tl.PropagateNan.ALL),)
     return sums + words[len(anchors) : SUMS] + squares
 
 
@@ -61,10 +59,7 @@ def _in_block(values: Values, VARIED: gl.constexpr, is_real: Value, count: Value
         terms = to_lane_values(gl.where(is_real, values[index], 0.0))
         if index < VARIED:
             anchors += (ptx.from_first_of_16(terms[0]),)
-            offsets = ()
-            for own in gl.static_range(len(terms)):
-                offsets += (gl.where(reals[own], terms[own] - anchors[index], 0.0),)
-            terms = offsets
+            terms = [gl.where(reals[own], terms[own] - anchors[index], 0.0) for own in gl.tuple(range(len(terms)))]
             squares += (pairwise_sum([term * term for term in terms]),)
         sums += (pairwise_sum(terms),)
     return _recentred(_add_across(sums + squares, 16), anchors, count)
@@ -112,20 +107,16 @@ def reduce_in_cluster(
     words += words[:1] * 3  # fills the last message
 
     number, lane = step * STAGE.rounds + ROUND, row_lane()
-    buffer = Buffer(
-        memory + 16 + (number & 1) * buffer_bytes + own_row() * ROW_BYTES, memory + (number & 1) * 8, number >> 1 & 1
-    )
+    row = memory + 16 + (number & 1) * buffer_bytes + own_row() * ROW_BYTES
+    buffer = Buffer(row, memory + (number & 1) * 8, number >> 1 & 1)
     messages = ()
     for first in gl.static_range(0, WORDS, 4):
-        address, vector = (
-            buffer.address + first // 4 * VECTOR_BYTES + rank * 16,
-            words[first : first + _vector_words(WORDS)],
-        )
+        address, vector = row + first // 4 * VECTOR_BYTES + rank * 16, words[first : first + _vector_words(WORDS)]
         messages += (ptx.message(address, buffer.barrier, vector, gl.minimum(lane, BLOCKS - 1)),)
     ptx.send(messages, (own_row() < tile_rows) & (lane < BLOCKS))
     count = tile_rows * (4 * BLOCKS * len(messages) * _vector_words(WORDS))
     await_cluster_bytes(buffer, count, ptx.thread_index() % 128 == 0)
 
-    words = _in_cluster(buffer.address, len(values), VARIED, STAGE)
+    words = _in_cluster(row, len(values), VARIED, STAGE)
     results = words[: len(values)] + [squares * (1 / STAGE.width) for squares in words[len(values) :]]
     return [gl.full(is_real.shape, result, gl.float32, is_real.type.layout) for result in results]

@@ -26,7 +26,7 @@ def with_registers(problem: Problem, stage: Geometry) -> Geometry:
     whole_product = FRAGMENT_REGISTERS * stage.product.fragments + working
     if stage.gather == "global" and 2 * whole_product + cell + last > TOTAL_REGISTERS:
         cell -= CELL_MARGIN
-    doubles_cell = not stage.has_feeder and 2 * (whole_product + LEAST_ROOM + cell) <= TOTAL_REGISTERS
+    doubles_cell = not stage.fed_product and 2 * (whole_product + LEAST_ROOM + cell) <= TOTAL_REGISTERS
     last = cell if doubles_cell else last
     product = min(MAX_REGISTERS, (TOTAL_REGISTERS - cell - last) // (2 * STEP) * STEP)
     spare = product - rounded_up(whole_product + ENOUGH_ROOM, STEP)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import product as combinations
+from typing import NamedTuple
 
-from ostinato.backends.problem import Problem, StageShape
+from ostinato.backends.problem import Problem
 from ostinato.backends.triton.device import Costs, Device
 from ostinato.backends.triton.mma.cycles import product_and_sending_cycles
-from ostinato.backends.triton.mma.geometry import BlockProduct, Gather, Geometry, Registers
+from ostinato.backends.triton.mma.geometry import BlockProduct, Gather, Geometry
 from ostinato.backends.triton.mma.registers import MAX_REGISTERS, with_registers
 from ostinato.spec.sizes import ceil_div, next_power_of_two
 
@@ -42,6 +43,13 @@ class Team:
         return ceil_div(max(stage.shared_bytes(self.max_tiles) for stage in self.stages), 1024)
 
 
+class _Arrangement(NamedTuple):
+    units: tuple[int, ...]  # in a block of each stage
+    gather: Gather
+    reducers: int = 1
+    fuses_input: bool = False
+
+
 def fusable_input(problem: Problem) -> int:
     """The input's width if some team could multiply it in the scan, or 0."""
     can_fuse = not (problem.backward or problem.proj_size) and problem.input_size <= MAX_FUSED_INPUT
@@ -52,98 +60,55 @@ def fusable_input(problem: Problem) -> int:
 def possible_teams(problem: Problem, device: Device) -> list[Team]:
     """Every way to hold the weights."""
     shapes, hidden = problem.stages, problem.hidden_size
-    options: list[tuple[tuple[int, ...], Gather, int, bool]] = []
+    options: list[_Arrangement] = []
     for units in UNITS:
         blocks = ceil_div(hidden, units)
         if len(shapes) > 1 or blocks > MAX_CLUSTER or units >= hidden + 16:
             continue
         if problem.backward:
-            options.append(((units,), "local", blocks, False))
+            options.append(_Arrangement((units,), "local", blocks))
         else:
             fusings = (False, True) if fusable_input(problem) else (False,)
-            options += [((units,), "cluster" if blocks > 1 else "local", 1, fused) for fused in fusings]
+            options += [_Arrangement((units,), "cluster" if blocks > 1 else "local", 1, fused) for fused in fusings]
     if (len(shapes) > 1 or hidden > 128) and not problem.reduced_words:
         widths = combinations(UNITS, repeat=len(shapes))
-        options += [(units, "global", reducers, False) for units in widths for reducers in (1, 2, 4, 8)]
-    teams = (_team(problem, device, *option, split) for option in options for split in range(SPLITS))
+        options += [_Arrangement(units, "global", reducers) for units in widths for reducers in (1, 2, 4, 8)]
+    teams = (_team(problem, device, option, split) for option in options for split in range(SPLITS))
     return [team for team in teams if team]
 
 
-def _team(
-    problem: Problem, device: Device, units: tuple[int, ...], gather: Gather, reducers: int, fused: bool, split: int
-) -> Team | None:
-    shapes = problem.stages
-    blocks = [ceil_div(shape.width, own * reducers) * reducers for shape, own in zip(shapes, units, strict=True)]
-    stages = tuple(
-        _geometry(
-            problem,
-            device.costs.mma,
-            shape,
-            units[i],
-            blocks[i],
-            units[i - 1],
-            blocks[i - 1],
-            gather,
-            reducers,
-            fused,
-            split,
-        )
-        for i, shape in enumerate(shapes)
-    )
+def _team(problem: Problem, device: Device, option: _Arrangement, split: int) -> Team | None:
+    stages = tuple(_geometry(problem, device.costs.mma, option, index, split) for index in range(len(option.units)))
     max_tiles = min(MAX_TILES, *((device.shared_bytes - stage.tiles_offset) // stage.tile_bytes for stage in stages))
-    return (
-        Team(stages, max_tiles)
-        if max_tiles >= 1
-        and all(stage.product.register_limit >= 8 and stage.registers.cell <= MAX_REGISTERS for stage in stages)
-        else None
-    )
+    has_registers = all(own.product.register_limit >= 8 and own.registers.cell <= MAX_REGISTERS for own in stages)
+    return Team(stages, max_tiles) if max_tiles >= 1 and has_registers else None
 
 
-def _geometry(
-    problem: Problem,
-    costs: Costs,
-    shape: StageShape,
-    units: int,
-    blocks: int,
-    producer_units: int,
-    producers: int,
-    gather: Gather,
-    reducers: int,
-    fused: bool,
-    split: int,
-) -> Geometry:
+def _geometry(problem: Problem, costs: Costs, option: _Arrangement, index: int, split: int) -> Geometry:
+    """Of one stage. The one before it produces its operand."""
+    shape, (units, gather, reducers, fuses_input) = problem.stages[index], option
+    groups = [ceil_div(each.width, own * reducers) for each, own in zip(problem.stages, units, strict=True)]
     product = BlockProduct(
-        units=units,
+        units=units[index],
         gates=shape.product_gates,
         reducers=reducers,
-        chunk_width=producer_units,
-        chunks=producers // reducers * shape.operand_gates,
+        chunk_width=units[index - 1],
+        chunks=groups[index - 1] * shape.operand_gates,
         operand_gates=shape.operand_gates,
         output_warps=8,
         parts=2 if problem.precision == "exact" else 1,
         scaled=problem.precision != "half",
-        register_limit=1 << 30,
     )
     inputs = None
-    if fused:
+    if fuses_input:
         width = min(64, max(16, next_power_of_two(problem.input_size)))
         chunks = ceil_div(problem.input_size, width)
         inputs = _splits(replace(product, chunk_width=width, chunks=chunks, operand_gates=chunks), costs)[0]
-    geometry = Geometry(
-        blocks,
-        gather,
-        shape.states,
-        _splits(product, costs)[split],
-        inputs,
-        1,
-        Registers(0, 0, 0),
-        problem.reduced_words,
-    )
+    blocks, product = groups[index] * reducers, _splits(product, costs)[split]
+    geometry = Geometry(blocks, gather, shape.states, product, inputs, reduced_words=problem.reduced_words)
     return with_registers(problem, geometry)
 
 
 def _splits(product: BlockProduct, costs: Costs) -> list[BlockProduct]:
-    return sorted(
-        (replace(product, output_warps=warps) for warps in (8, 4, 2, 1)),
-        key=lambda own: product_and_sending_cycles(own, costs),
-    )
+    splits = (replace(product, output_warps=warps) for warps in (8, 4, 2, 1))
+    return sorted(splits, key=lambda own: product_and_sending_cycles(own, costs))

@@ -14,8 +14,7 @@ acquiring load of the counter comes before the barrier that shares the value wit
 import triton
 import triton.language as tl
 
-from ostinato.backends.triton.language.polling import MAX_POLLS
-from ostinato.backends.triton.language.values import Value, Values
+from ostinato.backends.triton.language import MAX_POLLS, Value, Values
 from ostinato.backends.triton.runtime.interpreter import store_rounded
 from ostinato.backends.triton.tiles.block import TileIndex
 
@@ -43,8 +42,9 @@ def _counter(counters: Value, where: TileIndex) -> Value:
 
 @triton.jit
 def _count_poll(polls: Value, CONFIG: tl.constexpr) -> Value:
+    IS_AMD: tl.constexpr = CONFIG.platform == "hip"
     if polls == MAX_POLLS:
-        tl.inline_asm_elementwise(CONFIG.trap, CONFIG.trap_constraint, [], tl.int32, False, 1)
+        tl.inline_asm_elementwise("s_trap 2" if IS_AMD else "trap;", "=v" if IS_AMD else "=r", [], tl.int32, False, 1)
     return polls + 1
 
 
@@ -91,7 +91,6 @@ def _any_stale(words: Values, tag: Value) -> Value:
 @triton.jit
 def read_words(addresses: Values, masks: Values, number: Value, CONFIG: tl.constexpr) -> Values:
     """Parts of a message, with all their loads in flight at once."""
-    values = ()
     if CONFIG.exchange == "polled":
         # Where threads hold copies of a word, a reduction checks only one of them.
         tl.static_assert(addresses[0].numel >= CONFIG.threads, "a polled piece needs a word for every thread")
@@ -101,6 +100,5 @@ def read_words(addresses: Values, masks: Values, number: Value, CONFIG: tl.const
             words, polls = _load_tagged(addresses, masks, tag), _count_poll(polls, CONFIG)
         values = [(word & -2).to(tl.float32, bitcast=True) for word in words]
     else:
-        for index in tl.static_range(len(addresses)):
-            values += (tl.load(addresses[index], masks[index], 0, cache_modifier=".cg"),)
+        values = [tl.load(addresses[at], masks[at], 0, cache_modifier=".cg") for at in tl.tuple(range(len(masks)))]
     return values

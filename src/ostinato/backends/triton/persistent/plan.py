@@ -29,9 +29,8 @@ class PersistentPlan(TiledPlan):
 
     def predict(self, problem: Problem, device: Device) -> float:
         costs, step = device.costs.persistent, 0.0
-        for tile, (owned, shared) in zip(
-            self.tiles, _weight_sides(problem, self.tiles, self.multiplies_own), strict=True
-        ):
+        sides = _weight_sides(problem, self.tiles, self.multiplies_own)
+        for tile, (owned, shared) in zip(self.tiles, sides, strict=True):
             values, depth_bytes = tile.rows * shared / self.warps, shared * problem.element_bytes
             if self.exchange == "polled":
                 step += costs.polled + costs.polled_block * tile.blocks + costs.polled_value * values
@@ -43,9 +42,8 @@ class PersistentPlan(TiledPlan):
             step += costs.split_sum * tile.splits * tile.rows * owned if tile.splits > 1 else 0.0
             work = tile.rows * tile.units * (problem.gates + 1 + problem.extra_values) / self.warps
             step += work * (costs.backward_value if problem.backward else costs.forward_value)
-        scan = 3 * device.costs.gpu.launch + problem.steps * step * ceil_div(
-            problem.batch, self.tiles[0].rows * self.teams
-        )
+        turns = ceil_div(problem.batch, self.tiles[0].rows * self.teams)
+        scan = 3 * device.costs.gpu.launch + problem.steps * step * turns
         return with_host(problem, device, scan + input_product_microseconds(problem, device), 3, False)
 
 
@@ -73,9 +71,8 @@ def _shapes(problem: Problem, rows: int) -> Iterator[Shape]:
         results = whole if problem.backward else whole * gates
         yield (Tile(rows, whole, 1, whole),), 8 if results >= 128 else 4, True
     if problem.backward and gates > 1 and not problem.proj_size:
-        piece = min(
-            whole, 256 if -hidden % 256 < 128 else 128
-        )  # a multiple of the units, so every partial sum is written
+        # A multiple of the units, so that every partial sum is written.
+        piece = min(whole, 256 if -hidden % 256 < 128 else 128)
         for units in (units for units in SENDING_UNITS if units < hidden):
             # Four warps took about twice as long as eight over the large ones.
             is_large = gates * units >= 128 or _held_bytes(problem, gates * units, hidden) > 64 * 1024
@@ -83,9 +80,8 @@ def _shapes(problem: Problem, rows: int) -> Iterator[Shape]:
         return
     for results, warps, splits in GATHERING_SHAPES:
         tiles = tuple(tile_of(shape, rows, results, splits, 32 if splits > 1 else 128) for shape in problem.stages)
-        is_too_wide = all(
-            tile.units >= 2 * max(16, shape.width) for tile, shape in zip(tiles, problem.stages, strict=True)
-        )
+        pairs = zip(tiles, problem.stages, strict=True)
+        is_too_wide = all(tile.units >= 2 * max(16, shape.width) for tile, shape in pairs)
         if sum(tile.blocks for tile in tiles) > 1 and not is_too_wide and all(tile.units for tile in tiles):
             yield tiles, warps, False
 

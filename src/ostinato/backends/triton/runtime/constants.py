@@ -12,9 +12,8 @@ import triton.language as tl
 @cache
 def _source_digest() -> str:
     package = Path(__file__).parents[3]
-    sources = sorted(
-        [*package.glob("backends/triton/**/*.py"), *package.glob("backends/*.py"), *package.glob("spec/*.py")]
-    )
+    patterns = "backends/triton/**/*.py", "backends/*.py", "spec/*.py"
+    sources = sorted(path for pattern in patterns for path in package.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
@@ -45,15 +44,14 @@ class Constexprs:
     def of(value: Any) -> Any:
         if callable(value) or isinstance(value, tl.dtype):
             return value
+        if type(value) is tuple:
+            return tl.tuple([Constexprs.of(item) for item in value])
         return tl.constexpr(Constexprs(value) if is_dataclass(value) or isinstance(value, tuple) else value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return self.of(getattr(self._owner, name))
-
-    def __getitem__(self, index: int) -> Any:
-        return self.of(self._owner[index])
 
     def __repr__(self) -> str:
         return "c" + hashlib.sha256(repr(self._owner).encode()).hexdigest()[:24]

@@ -39,9 +39,8 @@ class Driver:
             if not resident_blocks:
                 raise DoesNotFitError(f"the device cannot hold a cluster of {cluster} blocks")
             # Triton's own num_ctas changes what a program means; this leaves the kernel written for one block.
-            _set_attributes(
-                compiled, REQUIRED_CLUSTER_WIDTH=cluster, REQUIRED_CLUSTER_HEIGHT=1, REQUIRED_CLUSTER_DEPTH=1
-            )
+            shape = {"REQUIRED_CLUSTER_WIDTH": cluster, "REQUIRED_CLUSTER_HEIGHT": 1, "REQUIRED_CLUSTER_DEPTH": 1}
+            _set_attributes(compiled, **shape)
         return Loaded(run, (compiled.function, compiled.packed_metadata, None, None, None), resident_blocks, compiled)
 
 

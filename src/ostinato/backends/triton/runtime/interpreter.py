@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ostinato.backends.triton.language.values import Value
+from ostinato.backends.triton.language import Value
 
 INTERPRETING = tl.constexpr(bool(triton.knobs.runtime.interpret))
 

@@ -1,4 +1,4 @@
-"""Compiling and launching, with every question about Triton's version."""
+"""Compiling and launching."""
 
 import hashlib
 import threading
@@ -11,7 +11,6 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from ostinato.backends.replay import Fresh, call_with_tensors, current_recorder
@@ -19,8 +18,6 @@ from ostinato.backends.triton.device import Device
 from ostinato.backends.triton.runtime.constants import Constants, Constexprs
 from ostinato.backends.triton.runtime.driver import Loaded
 from ostinato.errors import DoesNotFitError, NotResidentError
-
-block_barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # renamed in Triton 3.7
 
 # The driver's words for a grid that cannot be resident at once. Triton passes on no error code.
 REFUSALS = ("too many blocks in cooperative launch", "cluster misconfiguration")
@@ -38,9 +35,9 @@ POINTER_TYPES = {
 
 # Triton sets its driver up and builds its launchers without a lock.
 _LOADING = threading.Lock()
-# Triton 3.8 unloads a kernel that is collected, but replays and CUDA graphs keep only its handle. And of two threads
-# that miss a cache together, one gets a `Kernel` that the cache does not keep.
+# Triton 3.8 unloads a kernel that is collected, but replays and CUDA graphs keep only its handle.
 _loaded: list[Any] = []
+_shared: dict[tuple[Any, ...], "Kernel"] = {}
 
 
 class Kernel:
@@ -59,6 +56,12 @@ class Kernel:
         self.is_cooperative = options.get("launch_cooperative_grid", False)
         self._variants: dict[tuple[Any, ...], Loaded] = {}
 
+    @classmethod
+    def shared(cls, function: Any, constants: Constants, device: Device, **options: Any) -> "Kernel":
+        """One for all who ask with equal arguments. Hashing the jit function itself would parse all that it calls."""
+        key = function.fn, constants, device, *options.items()
+        return _shared.get(key) or _shared.setdefault(key, cls(function, constants, device, **options))
+
     def __call__(self, grid: Grid, where: torch.device, *arguments: Any) -> None:
         self.bind(grid, where, arguments)()
 
@@ -71,7 +74,7 @@ class Kernel:
         """
         is_rehearsal = where.type == "meta"
         if self.device.platform == "interpreter":
-            interpret = _skip if is_rehearsal else self.function[grid]
+            interpret = (lambda *given: None) if is_rehearsal else self.function[grid]
             return lambda *last: call_with_tensors(interpret, (*arguments, *last, self.constants))
         pattern: list[Any] = [None if is_rehearsal else where.index]
         values = _to_addresses(arguments, pattern)
@@ -80,7 +83,7 @@ class Kernel:
         if self.is_cooperative and grid[0] * grid[1] * grid[2] > resident_blocks:
             raise DoesNotFitError(f"the device keeps only {resident_blocks} of its blocks resident")
         if is_rehearsal:
-            return _skip
+            return lambda *last: None
         stream, recorder = Fresh(self.device.driver.stream, where.index), current_recorder()
         run = partial(_run_if_resident, run) if self.is_cooperative or self.cluster > 1 else run
         stream_now = stream()
@@ -118,9 +121,8 @@ class Kernel:
             return POINTER_TYPES[value.dtype]
 
         signature = dict(zip(self.function.arg_names, (*type_of(tuple(arguments), ()), "constexpr"), strict=True))
-        source = (GluonASTSource if self.function.is_gluon() else ASTSource)(
-            self.function, signature, constants, attributes
-        )
+        source_type = GluonASTSource if self.function.is_gluon() else ASTSource
+        source = source_type(self.function, signature, constants, attributes)
         # Triton's own key depends on what the process has compiled before. The constants' repr covers the source.
         facts = f"{self.function.__module__}.{self.function.__name__} {signature} {attributes} {self.constants}"
         source.hash = hashlib.sha256(facts.encode()).hexdigest
@@ -136,10 +138,6 @@ def _run_if_resident(run: Callable[..., Any], *arguments: Any) -> None:
         if any(refusal in str(error) for refusal in REFUSALS):
             raise NotResidentError(str(error)) from error
         raise
-
-
-def _skip(*arguments: Any) -> None:
-    """The launch of a rehearsal."""
 
 
 def _to_addresses(arguments: tuple[Any, ...], pattern: list[Any]) -> tuple[Any, ...]:

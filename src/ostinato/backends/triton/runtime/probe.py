@@ -29,11 +29,9 @@ def gpu_facts(index: int) -> Device:
     """It tries each part of the toolchain, so that a missing one raises here and not in the middle of a call."""
     trace(LSTM)
     with torch.cuda.device(index):
-        target = triton.runtime.driver.active.get_current_target()
-        properties = triton.runtime.driver.active.utils.get_device_properties(index)
-        device = Device.of(
-            target.backend, target.arch, properties["multiprocessor_count"], properties["max_shared_mem"]
-        )
+        driver = triton.runtime.driver.active
+        target, facts = driver.get_current_target(), driver.utils.get_device_properties(index)
+        device = Device.of(target.backend, target.arch, facts["multiprocessor_count"], facts["max_shared_mem"])
         kernel = Kernel(_probe, Constants(), device, num_warps=8)
         kernel((0, 1, 1), torch.device("cuda", index))  # an empty grid goes as far as Triton's launcher
         if device.platform == "cuda":

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ostinato.backends.triton.language.values import SECTION, Fields, Value, Values
+from ostinato.backends.triton.language import SECTION, Fields, Value, Values
 from ostinato.backends.triton.runtime.interpreter import store_rounded
 from ostinato.backends.triton.step.places import Place, load_vectors, row_start, statistics_of, zeros_over
 
@@ -11,9 +11,7 @@ from ostinato.backends.triton.step.places import Place, load_vectors, row_start,
 @triton.jit
 def unit_values(args: Fields, direction: Value, sequence: Value, units: Value, STAGE: tl.constexpr) -> Values:
     """The running sum of the gradient of each slot and vector, and then the vectors themselves."""
-    sums = ()
-    for _ in tl.static_range(STAGE.cell.slots + STAGE.cell.vectors):
-        sums += (zeros_over(sequence + units),)
+    sums = [zeros_over(sequence + units)] * (STAGE.cell.slots + STAGE.cell.vectors)
     return sums + load_vectors(args, direction, units, STAGE)
 
 
@@ -21,16 +19,13 @@ def unit_values(args: Fields, direction: Value, sequence: Value, units: Value, S
 def sources(args: Fields, direction: Value, row: Value, units: Value, STAGE: tl.constexpr) -> Values:
     """The slots, the states that the cell reads, any gradients of the output and histories, and the statistics."""
     record = row_start(args.record, row, direction, STAGE.record_pitch, STAGE) + units
-    addresses = ()
-    for slot in tl.static_range(STAGE.cell.slots):
-        addresses += (record + (STAGE.slots_column + slot * STAGE.width),)
-    for index in tl.static_range(STAGE.first_read_state, STAGE.cell.states):
-        addresses += (record + STAGE.state_columns[index],)
+    addresses = [record + column for column in STAGE.slot_columns]
+    addresses += [record + column for column in STAGE.record.states[STAGE.first_read_state : STAGE.cell.states]]
     if args.output is not None:
-        addresses += (row_start(args.output, row, direction, STAGE.width, STAGE) + units,)
+        addresses += [row_start(args.output, row, direction, STAGE.width, STAGE) + units]
     for index in tl.static_range(STAGE.cell.states):
         if args.histories[index] is not None:
-            addresses += (row_start(args.histories[index], row, direction, STAGE.width, STAGE) + units,)
+            addresses += [row_start(args.histories[index], row, direction, STAGE.width, STAGE) + units]
     return addresses + statistics_of(args, direction, row, STAGE)
 
 
@@ -42,15 +37,14 @@ def prepare(loaded: Values, sums: Values, across: Values, STAGE: tl.constexpr) -
     MATH: tl.constexpr = STAGE.math
     values = [value.to(tl.float32) for value in loaded]
     states = values[SLOTS - STAGE.first_read_state : SAVED]  # a slot stands in for an output that nothing reads
-    pre = values[:SLOTS]
-    pre += sums[SLOTS + STAGE.cell.vectors :]
+    pre = values[:SLOTS] + sums[SLOTS + STAGE.cell.vectors :]
     GIVEN: tl.constexpr = len(loaded) - STAGE.cell.statistics
     return STAGE.cell.slopes(pre, states, values[GIVEN:], MATH, across, STAGE), values[SAVED:GIVEN]
 
 
 @triton.jit
 def _add_at(values: Values, term: Value, INDEX: tl.constexpr) -> Values:
-    return values[:INDEX] + (values[INDEX] + term,) + values[INDEX + 1 :]
+    return values[:INDEX] + [values[INDEX] + term] + values[INDEX + 1 :]
 
 
 @triton.jit
@@ -66,12 +60,11 @@ def advance(
     after = _add_at(states, products[0], 0)
     slots, before = STAGE.cell.pullback(slopes, after, across, STAGE)
     slots = [tl.where(place.active, gradient, 0.0).broadcast_to(after[0].shape) for gradient in slots]
-    carried = ()
-    for index in tl.static_range(STAGE.cell.states):
-        carried += (tl.where(place.restarts, 0.0, tl.where(place.active, before[index], after[index])),)
-    operand = ()
-    for gate in tl.static_range(STAGE.cell.gates):
-        operand += (slots[STAGE.cell.recurrent_slots[gate]],)
+    carried = [
+        tl.where(place.restarts, 0.0, tl.where(place.active, before[index], after[index]))
+        for index in tl.tuple(range(STAGE.cell.states))
+    ]
+    operand = [slots[slot] for slot in STAGE.cell.recurrent_slots]
     if STAGE.closes:
         operand = [tl.where(place.restarts, 0.0, gradient) for gradient in operand]
     return carried, operand, slots
@@ -88,11 +81,11 @@ def write(
 ) -> Values:
     mask = place.exists & (units < STAGE.width)
     gradients = row_start(args.gradients, place.row, direction, args.gradient_sections * SECTION, STAGE)
-    new_sums = ()
+    new_sums = []
     for slot in tl.static_range(len(slots)):
         if slot < STAGE.cell.slots:
-            store_rounded(gradients + units + (STAGE.slots_column + slot * STAGE.width), slots[slot], mask)
-        new_sums += (sums[slot] + slots[slot],)
+            store_rounded(gradients + units + STAGE.slot_columns[slot], slots[slot], mask)
+        new_sums += [sums[slot] + slots[slot]]
     return new_sums + sums[len(slots) :]
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ostinato.backends.triton.language.values import Fields, Value, Values
+from ostinato.backends.triton.language import Fields, Value, Values
 from ostinato.backends.triton.runtime.interpreter import store_rounded
 from ostinato.backends.triton.step.places import Place, load_vectors, of_direction, row_start, statistics_of, zeros_over
 
@@ -20,38 +20,32 @@ def _add_bias(
 @triton.jit
 def unit_values(args: Fields, direction: Value, sequence: Value, units: Value, STAGE: tl.constexpr) -> Values:
     """The bias of each slot, and then the cell's vectors."""
-    biases = ()
+    biases = []
     for slot in tl.static_range(STAGE.cell.slots):
         bias = zeros_over(units)
         if slot < STAGE.cell.gates:
             bias = _add_bias(bias, args.input_biases, direction, units, slot, STAGE.width)
         if STAGE.gate_of_slot(slot) >= 0:
             bias = _add_bias(bias, args.recurrent_biases, direction, units, STAGE.gate_of_slot(slot), STAGE.width)
-        biases += (bias,)
+        biases += [bias]
     return biases + load_vectors(args, direction, units, STAGE)
 
 
 @triton.jit
 def sources(args: Fields, direction: Value, row: Value, units: Value, STAGE: tl.constexpr) -> Values:
     """The input products, if a library made them, and the cell's mask."""
-    addresses = ()
+    addresses = []
     if not STAGE.input_size and not STAGE.shape.is_projection:
         record = row_start(args.record, row, direction, STAGE.record_pitch, STAGE) + units
-        for slot in tl.static_range(STAGE.cell.inputs):
-            addresses += (record + slot * STAGE.width,)
+        addresses = [record + column for column in STAGE.slot_columns[: STAGE.cell.inputs]]
     return addresses
 
 
 @triton.jit
 def prepare(input_products: Values, biases: Values, across: Values, STAGE: tl.constexpr) -> Values:
     """Each slot without its recurrent product, and the vectors."""
-    partial = ()
-    for slot in tl.static_range(len(biases)):
-        if slot < len(input_products):
-            partial += (input_products[slot].to(tl.float32) + biases[slot],)
-        else:
-            partial += (biases[slot],)
-    return partial
+    partial = [input_products[slot].to(tl.float32) + biases[slot] for slot in tl.tuple(range(len(input_products)))]
+    return partial + biases[len(input_products) :]
 
 
 @triton.jit
@@ -63,20 +57,15 @@ def advance(
         before += (states[index] if index == STAGE.cell.kept_state else tl.where(place.restarts, 0.0, states[index]),)
     if STAGE.opens:
         products = [tl.where(place.restarts, 0.0, product) for product in products]
-    slots = ()
-    for slot in tl.static_range(len(partial)):
-        if STAGE.gate_of_slot(slot) >= 0:
-            slots += (partial[slot] + products[STAGE.gate_of_slot(slot)],)
-        else:
-            slots += (partial[slot],)
+    slots = [
+        partial[slot] + products[STAGE.gate_of_slot(slot)] if STAGE.gate_of_slot(slot) >= 0 else partial[slot]
+        for slot in tl.tuple(range(len(partial)))
+    ]
     MATH: tl.constexpr = STAGE.math
     stepped = STAGE.cell.step(slots, before, MATH, across, STAGE)
     after = [state.broadcast_to(states[0].shape) for state in stepped[: STAGE.cell.states]]
     if args.lengths is not None or args.offsets is not None or STAGE.overruns:
-        held = ()
-        for index in tl.static_range(STAGE.cell.states):
-            held += (tl.where(place.active, after[index], states[index]),)
-        after = held
+        after = [tl.where(place.active, after[index], states[index]) for index in tl.tuple(range(len(states)))]
     return after, (after[0],), (slots, before, after, stepped[STAGE.cell.states :], after[STAGE.cell.output])
 
 
@@ -98,9 +87,8 @@ def write(
         output = tl.where(place.active, output, 0.0)
         previous_output = tl.where(place.active, previous_output, 0.0)
     if args.output is not None:
-        store_rounded(
-            row_start(args.output, place.row, direction, STAGE.width, STAGE) + units, output, mask, STAGE.streams
-        )
+        start = row_start(args.output, place.row, direction, STAGE.width, STAGE)
+        store_rounded(start + units, output, mask, STAGE.streams)
     for index in tl.static_range(STAGE.cell.states):
         if args.histories[index] is not None:
             history = row_start(args.histories[index], place.row, direction, STAGE.width, STAGE)
@@ -108,13 +96,13 @@ def write(
     if STAGE.saves:
         record = row_start(args.record, place.row, direction, STAGE.record_pitch, STAGE) + units
         for slot in tl.static_range(STAGE.cell.slots):
-            store_rounded(record + (STAGE.slots_column + slot * STAGE.width), slots[slot], active_mask, STAGE.streams)
+            store_rounded(record + STAGE.slot_columns[slot], slots[slot], active_mask, STAGE.streams)
         if STAGE.is_outer:
-            store_rounded(record + STAGE.state_columns[0], previous_output, mask, STAGE.streams)
+            store_rounded(record + STAGE.record.states[0], previous_output, mask, STAGE.streams)
         else:
-            store_rounded(record + STAGE.unprojected_column, output, mask, STAGE.streams)
+            store_rounded(record + STAGE.record.unprojected, output, mask, STAGE.streams)
         for index in tl.static_range(1, STAGE.cell.states):
-            store_rounded(record + STAGE.state_columns[index], before[index], active_mask, STAGE.streams)
+            store_rounded(record + STAGE.record.states[index], before[index], active_mask, STAGE.streams)
         addresses = statistics_of(args, direction, place.row, STAGE)
         for index in tl.static_range(STAGE.cell.statistics):
             tl.store(addresses[index] + 0 * units, statistics[index], place.active & (units == 0))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ostinato.backends.triton.language.values import Fields, Value, Values
+from ostinato.backends.triton.language import Fields, Value, Values
 from ostinato.backends.triton.runtime.interpreter import store_rounded
 from ostinato.spec.sequences import Span
 
@@ -119,15 +119,13 @@ def of_direction(each: Values, direction: Value) -> Value:
 
 @triton.jit
 def load_all(addresses: Values, mask: Value, STREAMS: tl.constexpr = False) -> Values:
-    loaded = ()
-    for index in tl.static_range(len(addresses)):
-        loaded += (tl.load(addresses[index], mask, 0, eviction_policy="evict_first" if STREAMS else ""),)
-    return loaded
+    return [tl.load(address, mask, 0, eviction_policy="evict_first" if STREAMS else "") for address in addresses]
 
 
 @triton.jit
-def load_step(addresses: Values, place: Place, units: Value, STAGE: tl.constexpr) -> Values:
+def load_step(args: Fields, direction: Value, place: Place, units: Value, STAGE: tl.constexpr) -> Values:
     """What a step's `sources` point at. The statistics among them are columns."""
+    addresses = STAGE.step.sources(args, direction, place.row, units, STAGE)
     UNITWISE: tl.constexpr = len(addresses) - STAGE.cell.statistics * STAGE.backward
     loaded = load_all(addresses[:UNITWISE], place.active & (units < STAGE.width), STAGE.streams)
     return loaded + load_all(addresses[UNITWISE:], place.active)
@@ -136,21 +134,14 @@ def load_step(addresses: Values, place: Place, units: Value, STAGE: tl.constexpr
 @triton.jit
 def statistics_of(args: Fields, direction: Value, row: Value, STAGE: tl.constexpr) -> Values:
     """Their addresses in the record."""
-    addresses = ()
-    for index in tl.static_range(STAGE.cell.statistics):
-        first = row_start(args.record, row, direction, STAGE.record_pitch, STAGE) + STAGE.statistics_column
-        addresses += (first.to(tl.pointer_type(tl.float32)) + index,)
-    return addresses
+    first = row_start(args.record, row, direction, STAGE.record_pitch, STAGE) + STAGE.record.statistics
+    return [first.to(tl.pointer_type(tl.float32)) + index for index in tl.tuple(range(STAGE.cell.statistics))]
 
 
 @triton.jit
 def load_vectors(args: Fields, direction: Value, units: Value, STAGE: tl.constexpr) -> Values:
-    vectors = ()
-    for index in tl.static_range(STAGE.cell.vectors):
-        vectors += (
-            tl.load(of_direction(args.vectors[index], direction) + units, units < STAGE.width, 0).to(tl.float32),
-        )
-    return vectors
+    vectors = args.vectors if STAGE.cell.vectors else ()
+    return [tl.load(of_direction(each, direction) + units, units < STAGE.width, 0).to(tl.float32) for each in vectors]
 
 
 @triton.jit
@@ -169,13 +160,10 @@ def state_place(args: Fields, direction: Value, sequence: Value, units: Value, S
 @triton.jit
 def enter(args: Fields, direction: Value, sequence: Value, units: Value, STAGE: tl.constexpr) -> Values:
     offsets, mask = state_place(args, direction, sequence, units, STAGE)
-    states = ()
-    for index in tl.static_range(STAGE.cell.states):
-        if args.entering[index] is None:
-            states += (zeros_over(offsets),)
-        else:
-            states += (tl.load(args.entering[index] + offsets, mask, 0).to(tl.float32),)
-    return states
+    return [
+        zeros_over(offsets) if state is None else tl.load(state + offsets, mask, 0).to(tl.float32)
+        for state in args.entering
+    ]
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ostinato.backends.triton.language.values import Fields, Value, Values
+from ostinato.backends.triton.language import Fields, Value, Values
 from ostinato.backends.triton.step.places import Place, time_falls, zeros_over
 from ostinato.spec.sequences import Span
 

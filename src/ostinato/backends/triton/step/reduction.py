@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ostinato.backends.triton.language.values import Value, Values
+from ostinato.backends.triton.language import Value, Values
 
 
 @triton.jit

@@ -1,5 +1,6 @@
-"""A stage as a kernel sees it: compile-time facts and run-time arguments."""
+"""A stage as a kernel sees it: compile-time facts and run-time arguments. And the scan that has stages."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ostinato.backends.interface import ScanArgs
+from ostinato.backends.interface import Scan, ScanArgs
 from ostinato.backends.problem import Problem, StageShape
 from ostinato.backends.triton.codegen import LoweredCell, lower
 from ostinato.backends.triton.device import Device
@@ -16,13 +17,39 @@ from ostinato.backends.triton.runtime.constants import Constants
 from ostinato.backends.triton.step import backward, forward
 from ostinato.backends.triton.step.reduction import reduce_in_block
 from ostinato.cells import Cell
-from ostinato.spec.layer import Layer, Precision
+from ostinato.spec.layer import Layer, Precision, RecordLayout
 from ostinato.spec.sizes import SECTION_ALIGNMENT
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 # A projection is a stage whose cell passes its product on.
 PROJECTION = Cell("projection", 1, 1, lambda x, r, state: (x[0] + r[0],))
+
+
+class KernelArgs(NamedTuple):
+    """The fields of `Sequences` and `ScanArgs` that one stage uses. Weights come as a tuple, by direction."""
+
+    steps: int
+    batch: int
+    rows: int
+    step_stride: int
+    batch_stride: int
+    lengths: Tensor | None
+    resets: Tensor | None
+    offsets: Tensor | None
+    first_slot: int
+    entering: tuple[Tensor | None, ...]
+    leaving: tuple[Tensor | None, ...]
+    output: Any
+    histories: tuple[Tensor | None, ...]
+    record: Any
+    x: Tensor | None
+    input_biases: tuple[Tensor | None, ...] | None
+    recurrent_biases: tuple[Tensor | None, ...] | None
+    vectors: tuple[tuple[Tensor, ...], ...] | None
+    gradients: Any
+    gradient_sections: int  # the gradients' pitch over SECTION_ALIGNMENT, so that the compiler sees the alignment
+    bias_sums: Tensor | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,10 +64,8 @@ class Stage(Constants):
     input_size: int  # 0 unless the scan multiplies x itself
     saves: bool
     record_pitch: int
-    slots_column: int
-    state_columns: tuple[int, ...]
-    unprojected_column: int
-    statistics_column: int
+    record: RecordLayout
+    slot_columns: tuple[int, ...]
     dtype: Any
     precision: Precision
     math: str
@@ -91,110 +116,83 @@ class Stage(Constants):
         """The gate whose recurrent product a slot holds, or -1."""
         return self.cell.recurrent_slots.index(slot) if slot in self.cell.recurrent_slots else -1
 
-
-def stages_of(layer: Layer, problem: Problem, device: Device, fuses_input: bool) -> tuple[Stage, ...]:
-    shapes, record = problem.stages, layer.record
-    # The slope 1 - tanh^2 magnifies the approximate tanh's error, though no more than saving a slot in 16 bits does.
-    math = {"exact": "accurate", "tf32": "exp_tanh" if problem.backward else "approx_tanh", "half": "approx_tanh"}[
-        layer.precision
-    ]
-    return tuple(
-        Stage(
-            cell=lower(PROJECTION if shape.is_projection else layer.cell),
-            shape=shape,
-            backward=problem.backward,
-            directions=layer.directions,
-            opens=shape is shapes[0],
-            closes=shape is shapes[-1],
-            is_outer=shape.is_projection or not layer.proj_size,
-            input_size=layer.input_size if fuses_input and not shape.is_projection else 0,
-            saves=problem.saves,
-            record_pitch=layer.record_pitch(problem.saves or problem.backward),
-            slots_column=record.projected if shape.is_projection else 0,
-            state_columns=record.states,
-            unprojected_column=record.unprojected,
-            statistics_column=record.statistics,
-            dtype=DTYPES[layer.dtype],
-            precision=layer.precision,
-            math=math if device.has_ptx else "portable",
-            reverse=layer.reverse,
-            stacked=layer.stacked,
-            ends_early=problem.is_ragged,
-            overruns=layer.stacked,
+    def arguments(self, args: ScanArgs, bias_sums: Tensor | None) -> KernelArgs:
+        entering, leaving = tuple(args.entering), tuple(args.leaving)
+        first, gradients = args.weights[0], args.gradients[0] if self.stacked and self.backward else args.gradients
+        has_biases, histories = not self.backward, args.histories or (None,) * len(entering)
+        if self.shape.is_projection:
+            entering, leaving, histories, has_biases, bias_sums = entering[:1], leaving[:1], histories[:1], False, None
+        elif not self.is_outer:
+            entering, leaving, histories = (None, *entering[1:]), (None, *leaving[1:]), (None, *histories[1:])
+        sequences, weights = args.sequences, args.weights
+        return KernelArgs(
+            *(sequences.steps, sequences.batch, sequences.rows, sequences.step_stride, sequences.batch_stride),
+            *(sequences.lengths, sequences.resets, sequences.offsets),
+            args.first_slot,
+            entering,
+            leaving,
+            args.output if self.is_outer else None,
+            histories,
+            args.record,
+            args.x if self.input_size else None,
+            tuple(own.input_bias for own in weights) if has_biases and first.input_bias is not None else None,
+            tuple(own.recurrent_bias for own in weights) if has_biases and first.recurrent_bias is not None else None,
+            tuple(zip(*(own.vectors for own in weights), strict=True)) if first.vectors else None,
+            args.gradients,
+            0 if gradients is None else gradients.shape[-1] // SECTION_ALIGNMENT,
+            bias_sums,
         )
-        for shape in shapes
+
+    def matrices(self, args: ScanArgs) -> tuple[Any, ...]:
+        """That of its product in each direction. A step opens with the recurrent weights in both passes."""
+        return tuple(own.matrices[not self.opens] for own in args.weights)
+
+    def input_matrices(self, args: ScanArgs) -> tuple[Any, ...] | None:
+        return tuple(own.input_matrix for own in args.weights) if self.input_size else None
+
+
+def _stage(layer: Layer, problem: Problem, shape: StageShape, device: Device, fuses_input: bool) -> Stage:
+    cell = lower(PROJECTION if shape.is_projection else layer.cell)
+    first_column = layer.record.projected if shape.is_projection else 0
+    # The slope 1 - tanh^2 magnifies the approximate tanh's error, though no more than saving a slot in 16 bits does.
+    math = {"exact": "accurate", "tf32": "exp_tanh" if problem.backward else "approx_tanh", "half": "approx_tanh"}
+    return Stage(
+        cell=cell,
+        shape=shape,
+        backward=problem.backward,
+        directions=layer.directions,
+        opens=shape == problem.stages[0],
+        closes=shape == problem.stages[-1],
+        is_outer=shape.is_projection or not layer.proj_size,
+        input_size=layer.input_size if fuses_input and not shape.is_projection else 0,
+        saves=problem.saves,
+        record_pitch=layer.record_pitch(problem.saves or problem.backward),
+        record=layer.record,
+        slot_columns=tuple(first_column + slot * shape.width for slot in range(cell.slots)),
+        dtype=DTYPES[layer.dtype],
+        precision=layer.precision,
+        math=math[layer.precision] if device.has_ptx else "portable",
+        reverse=layer.reverse,
+        stacked=layer.stacked,
+        ends_early=problem.is_ragged,
+        overruns=layer.stacked,
     )
 
 
-class KernelArgs(NamedTuple):
-    """The fields of `Sequences` and `ScanArgs` that one stage uses. Weights come as a tuple, by direction."""
+class KernelScan(Scan):
+    def __init__(self, layer: Layer, problem: Problem, plan: Any, device: Device) -> None:
+        self.layer, self.problem, self.plan, self.device = layer, problem, plan, device
+        self.fuses_input = plan.fuses_input
+        self.configure(tuple(_stage(layer, problem, shape, device, plan.fuses_input) for shape in problem.stages))
 
-    steps: int
-    batch: int
-    rows: int
-    step_stride: int
-    batch_stride: int
-    lengths: Tensor | None
-    resets: Tensor | None
-    offsets: Tensor | None
-    first_slot: int
-    entering: tuple[Tensor | None, ...]
-    leaving: tuple[Tensor | None, ...]
-    output: Any
-    histories: tuple[Tensor | None, ...]
-    record: Any
-    x: Tensor | None
-    input_biases: tuple[Tensor | None, ...] | None
-    recurrent_biases: tuple[Tensor | None, ...] | None
-    vectors: tuple[tuple[Tensor, ...], ...] | None
-    gradients: Any
-    gradient_sections: int  # the gradients' pitch over SECTION_ALIGNMENT, so that the compiler sees the alignment
-    bias_sums: Tensor | None
+    @abstractmethod
+    def configure(self, stages: tuple[Stage, ...]) -> None:
+        """Choose the kernels. Their first launch compiles them."""
 
-
-def arguments_of(stage: Stage, args: ScanArgs, bias_sums: Tensor | None) -> KernelArgs:
-    entering, leaving = tuple(args.entering), tuple(args.leaving)
-    first, gradients = args.weights[0], args.gradients[0] if stage.stacked and stage.backward else args.gradients
-    has_biases, histories = not stage.backward, args.histories or (None,) * len(entering)
-    if stage.shape.is_projection:
-        entering, leaving, has_biases, bias_sums = entering[:1], leaving[:1], False, None
-        histories = histories[:1]
-    elif not stage.is_outer:
-        entering, leaving = (None, *entering[1:]), (None, *leaving[1:])
-        histories = (None, *histories[1:])
-    sequences = args.sequences
-    return KernelArgs(
-        *(sequences.steps, sequences.batch, sequences.rows, sequences.step_stride, sequences.batch_stride),
-        *(sequences.lengths, sequences.resets, sequences.offsets),
-        args.first_slot,
-        entering,
-        leaving,
-        args.output if stage.is_outer else None,
-        histories,
-        args.record,
-        args.x if stage.input_size else None,
-        tuple(own.input_bias for own in args.weights) if has_biases and first.input_bias is not None else None,
-        tuple(own.recurrent_bias for own in args.weights) if has_biases and first.recurrent_bias is not None else None,
-        tuple(zip(*(own.vectors for own in args.weights), strict=True)) if first.vectors else None,
-        args.gradients,
-        0 if gradients is None else gradients.shape[-1] // SECTION_ALIGNMENT,
-        bias_sums,
-    )
-
-
-def matrices_of(stage: Stage, args: ScanArgs) -> tuple[Any, ...]:
-    """The matrix of a stage's product in each direction. A step opens with the recurrent weights in both passes."""
-    return tuple(own.matrices[not stage.opens] for own in args.weights)
-
-
-def input_matrices_of(stage: Stage, args: ScanArgs) -> tuple[Any, ...] | None:
-    return tuple(own.input_matrix for own in args.weights) if stage.input_size else None
-
-
-def new_bias_sums(layer: Layer, args: ScanArgs, parts: int) -> Tensor | None:
-    """Room for the partial gradients of the biases and vectors in a backward scan, if it has any."""
-    weights = args.weights[0]
-    sums_biases = not (weights.input_bias is None and weights.recurrent_bias is None)
-    if args.gradients is None or not (sums_biases or weights.vectors):
-        return None
-    return args.like.new_empty((parts, layer.directions, sum(layer.summed_sizes)), dtype=torch.float32)
+    def new_bias_sums(self, args: ScanArgs, parts: int) -> Tensor | None:
+        """Room for the partial gradients of the biases and vectors in a backward scan, if it has any."""
+        weights = args.weights[0]
+        sums_biases = not (weights.input_bias is None and weights.recurrent_bias is None)
+        if args.gradients is None or not (sums_biases or weights.vectors):
+            return None
+        return args.like.new_empty((parts, self.layer.directions, sum(self.layer.summed_sizes)), dtype=torch.float32)

@@ -1,29 +1,43 @@
 """The factors of a stepwise scan's product, as its `Method` wants them, and the products that a library makes."""
 
 from collections.abc import Callable
-from functools import cache
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from ostinato.backends.blas import bind_matmuls, matmul
 from ostinato.backends.interface import ScanArgs
 from ostinato.backends.triton.device import Device
+from ostinato.backends.triton.language import Values
 from ostinato.backends.triton.runtime.launch import Kernel
-from ostinato.backends.triton.step.stage import matrices_of
-from ostinato.backends.triton.stepwise.copy import COPIED_TILE, copy_weights
+from ostinato.backends.triton.step.places import of_direction
 from ostinato.backends.triton.tiles.buffers import initial_output, placeholder, write_first_operand
 from ostinato.backends.triton.tiles.config import StageConfig
+from ostinato.backends.triton.tiles.product import round_to_tf32
 from ostinato.spec.sizes import ceil_div
 
+COPIED_TILE = tl.constexpr(64)
 
-@cache
-def _copy_kernel(config: StageConfig, device: Device) -> Kernel:
-    return Kernel(copy_weights, config, device, num_warps=4)
+
+@triton.jit
+def copy_weights(matrices: Values, copies: Values, CONFIG: tl.constexpr) -> None:
+    """The copy streams at full speed: it is contiguous along the contraction, padded, and rounded."""
+    SOURCE: tl.constexpr = CONFIG.stored_weights
+    row = tl.program_id(0).to(tl.int64) * COPIED_TILE + tl.arange(0, COPIED_TILE)[:, None]
+    depth = tl.program_id(1).to(tl.int64) * COPIED_TILE + tl.arange(0, COPIED_TILE)[None, :]
+    has_row = row < CONFIG.stage.shape.product_gates * CONFIG.stage.width
+    source = of_direction(matrices, tl.program_id(2)) + row * SOURCE.row_stride + depth * SOURCE.depth_stride
+    values = tl.load(source, has_row & (depth < SOURCE.depth), 0)
+    if CONFIG.dot_precision == "tf32":
+        values = round_to_tf32(values)
+    copy = of_direction(copies, tl.program_id(2)) + row * CONFIG.weights.row_stride + depth
+    tl.store(copy, values, has_row & (depth < CONFIG.weights.depth))
 
 
 def matrices_for(config: StageConfig, args: ScanArgs, device: Device) -> tuple[Tensor, ...]:
-    stage, matrices = config.stage, matrices_of(config.stage, args)
+    stage, matrices = config.stage, config.stage.matrices(args)
     if config.method == "library":
         shape = (config.products_pitch, config.operand.depth)[:: -1 if stage.backward else 1]
         pad = (0, shape[1] - matrices[0].shape[1], 0, shape[0] - matrices[0].shape[0])
@@ -33,7 +47,7 @@ def matrices_for(config: StageConfig, args: ScanArgs, device: Device) -> tuple[T
     shape = (stage.shape.product_gates * stage.width, config.weights.depth)
     copies = tuple(matrix.new_empty(shape) for matrix in matrices)
     grid = (ceil_div(shape[0], COPIED_TILE.value), ceil_div(shape[1], COPIED_TILE.value), stage.directions)
-    _copy_kernel(config, device)(grid, matrices[0].device, matrices, copies)
+    Kernel.shared(copy_weights, config, device, num_warps=4)(grid, matrices[0].device, matrices, copies)
     return copies
 
 

@@ -3,23 +3,13 @@
 import triton
 import triton.language as tl
 
-from ostinato.backends.triton.language.pdl import await_earlier_and_admit_next
-from ostinato.backends.triton.language.values import Fields, Value, Values
+from ostinato.backends.triton.language import Fields, Value, Values, pdl
 from ostinato.backends.triton.runtime.interpreter import store_rounded
-from ostinato.backends.triton.step.places import Place, of_direction, own_span
+from ostinato.backends.triton.step.places import Place, load_step, of_direction, own_span
 from ostinato.backends.triton.step.reduction import real_units
-from ostinato.backends.triton.tiles.block import (
-    StepRange,
-    TileIndex,
-    buffer_rows,
-    load_sources,
-    locate,
-    place_of,
-    prefetch_sources,
-    resume,
-    suspend,
-)
-from ostinato.backends.triton.tiles.product import add_streamed, by_gate, no_sums, to_published
+from ostinato.backends.triton.tiles import block
+from ostinato.backends.triton.tiles.block import StepRange, TileIndex, buffer_rows
+from ostinato.backends.triton.tiles.product import by_gate, no_sums, streamed_sums, to_published
 from ostinato.spec.sequences import Span
 
 
@@ -34,9 +24,7 @@ def _multiply(args: Fields, buffers: Fields, where: TileIndex, step: Value, CONF
     STARTS_AT_ZERO: tl.constexpr = CONFIG.method == "direct" and STAGE.opens and buffers.first_operand is None
     sums, matrix = no_sums(CONFIG), of_direction(buffers.matrices, where.direction)
     if not STARTS_AT_ZERO or step > 0:
-        sums = add_streamed(
-            sums, matrix, where.block, rows, where.sequence < args.batch, CONFIG.weights, CONFIG.operand, CONFIG
-        )
+        sums = streamed_sums(matrix, where.block, rows, where.sequence < args.batch, False, CONFIG)
     return by_gate(sums, CONFIG)
 
 
@@ -44,8 +32,7 @@ def _multiply(args: Fields, buffers: Fields, where: TileIndex, step: Value, CONF
 def _multiply_inputs(args: Fields, buffers: Fields, where: TileIndex, place: Place, CONFIG: tl.constexpr) -> Values:
     x = args.x + place.row.to(tl.int64) * CONFIG.stage.input_size
     matrix = of_direction(buffers.input_matrices, where.direction)
-    sums = add_streamed(no_sums(CONFIG), matrix, where.block, x, place.active, CONFIG.inputs, CONFIG.inputs, CONFIG)
-    return by_gate(sums, CONFIG)
+    return by_gate(streamed_sums(matrix, where.block, x, place.active, True, CONFIG), CONFIG)
 
 
 @triton.jit
@@ -53,10 +40,8 @@ def _load_products(args: Fields, buffers: Fields, where: TileIndex, CONFIG: tl.c
     STAGE: tl.constexpr = CONFIG.stage
     rows = buffer_rows(buffers.products, 0, args, where, CONFIG.products_pitch) + where.units
     mask = (where.sequence < args.batch) & (where.units < STAGE.width)
-    products = ()
-    for gate in tl.static_range(STAGE.shape.product_gates):
-        products += (tl.load(rows + gate * STAGE.width, mask, 0).to(tl.float32),)
-    return products
+    GATES: tl.constexpr = range(STAGE.shape.product_gates)
+    return [tl.load(rows + gate * STAGE.width, mask, 0).to(tl.float32) for gate in tl.tuple(GATES)]
 
 
 @triton.jit
@@ -74,12 +59,12 @@ def _publish(
 @triton.jit
 def stepwise_scan(args: Fields, buffers: Fields, run: StepRange, span: Span, CONFIG: tl.constexpr) -> None:
     STAGE: tl.constexpr = CONFIG.stage
-    await_earlier_and_admit_next(CONFIG.starts_early)
-    where = locate(tl.program_id(0) % CONFIG.tile.blocks, tl.program_id(0) // CONFIG.tile.blocks, CONFIG)
-    place = place_of(args, where, own_span(args, where.direction, span, STAGE), run.first, STAGE)
-    prefetch_sources(args, where, place.row, CONFIG)
+    pdl.await_earlier_and_admit_next(CONFIG.starts_early)
+    where = block.locate(tl.program_id(0) % CONFIG.tile.blocks, tl.program_id(0) // CONFIG.tile.blocks, CONFIG)
+    place = block.place_of(args, where, own_span(args, where.direction, span, STAGE), run.first, STAGE)
+    block.prefetch_sources(args, where, place.row, CONFIG)
     unit_values = STAGE.step.unit_values(args, where.direction, where.sequence, where.units, STAGE)
-    states = resume(args, buffers.parked, run, where, STAGE)
+    states = block.resume(args, buffers.parked, run, where, STAGE)
     if STAGE.input_size:
         loaded = _multiply_inputs(args, buffers, where, place, CONFIG)
     if buffers.products is None:
@@ -87,10 +72,11 @@ def stepwise_scan(args: Fields, buffers: Fields, run: StepRange, span: Span, CON
     else:
         products = _load_products(args, buffers, where, CONFIG)
     if not STAGE.input_size:  # before a long product these would only hold registers
-        loaded = load_sources(args, where, place, STAGE)
+        loaded = load_step(args, where.direction, place, where.units, STAGE)
     across = (real_units(where.sequence, where.units, STAGE),)
     prepared = STAGE.step.prepare(loaded, unit_values, across, STAGE)
     states, operand, results = STAGE.step.advance(args, prepared, products, states, place, across, STAGE)
     _publish(args, buffers, where, operand, run.first + STAGE.closes * 1, CONFIG)
     unit_values = STAGE.step.write(args, where.direction, place, where.units, results, unit_values, STAGE)
-    suspend(args, buffers.parked, run, span, where, states, unit_values, STAGE)
+    block.sum_biases(args, run, span, where, unit_values, STAGE)
+    block.suspend(args, buffers.parked, run, where, states, STAGE)

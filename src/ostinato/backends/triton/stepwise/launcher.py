@@ -1,22 +1,18 @@
 """Launching the plain-Triton scan a step at a time."""
 
-from functools import cache
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ostinato.backends.interface import Scan, ScanArgs
-from ostinato.backends.problem import Problem
-from ostinato.backends.triton.device import Device
+from ostinato.backends.interface import ScanArgs
 from ostinato.backends.triton.runtime.launch import Kernel
-from ostinato.backends.triton.step.stage import arguments_of, input_matrices_of, new_bias_sums, stages_of
+from ostinato.backends.triton.step.stage import KernelScan, Stage
 from ostinato.backends.triton.stepwise.factors import add_last_product, library_multiplier, matrices_for, new_operands
 from ostinato.backends.triton.stepwise.kernel import stepwise_scan
 from ostinato.backends.triton.tiles.block import StepRange
 from ostinato.backends.triton.tiles.buffers import new_parked_states
-from ostinato.backends.triton.tiles.config import StageConfig, configs_of
+from ostinato.backends.triton.tiles.config import configs_of
 from ostinato.backends.triton.tiles.plan import TiledPlan
-from ostinato.spec.layer import Layer
 
 
 class Buffers(NamedTuple):
@@ -32,32 +28,25 @@ class Buffers(NamedTuple):
     parked: Tensor
 
 
-@cache
-def _scan_kernel(config: StageConfig, warps: int, pipelining: int, device: Device) -> Kernel:
-    return Kernel(stepwise_scan, config, device, num_warps=warps, num_stages=pipelining, launch_pdl=config.starts_early)
+class StepwiseScan(KernelScan):
+    plan: TiledPlan
 
-
-class StepwiseScan(Scan):
-    def __init__(self, layer: Layer, problem: Problem, plan: TiledPlan, device: Device) -> None:
-        self.layer = layer
-        self.teams = plan.teams
-        self.fuses_input = plan.fuses_input
-        self.device = device
-        self.configs = configs_of(stages_of(layer, problem, device, plan.fuses_input), plan, device)
-        self.kernels = [_scan_kernel(config, plan.warps, plan.pipelining, device) for config in self.configs]
+    def configure(self, stages: tuple[Stage, ...]) -> None:
+        plan, device = self.plan, self.device
+        self.configs = configs_of(stages, plan, device)
+        options = {"num_warps": plan.warps, "num_stages": plan.pipelining, "launch_pdl": device.starts_kernels_early}
+        self.kernels = [Kernel.shared(stepwise_scan, config, device, **options) for config in self.configs]
 
     def __call__(self, args: ScanArgs) -> Tensor | None:
-        where = args.like.device
         initial_gradient = args.leaving[0] if self.configs[0].stage.backward else None
-        bias_sums = new_bias_sums(self.layer, args, self.teams)
+        bias_sums = self.new_bias_sums(args, self.plan.teams)
         matrices = [matrices_for(config, args, self.device) for config in self.configs]
         for span in args.spans:
             all_buffers, stages = self._buffers(args, matrices, span.steps + (initial_gradient is not None)), []
             for config, kernel, buffers in zip(self.configs, self.kernels, all_buffers, strict=True):
-                grid = (self.teams * config.tile.blocks, self.layer.directions, 1)
-                launch = kernel.bind(
-                    grid, where, (arguments_of(config.stage, args, bias_sums), buffers), (StepRange(0, 0, 0), span)
-                )
+                grid = (self.plan.teams * config.tile.blocks, self.layer.directions, 1)
+                arguments = config.stage.arguments(args, bias_sums), buffers
+                launch = kernel.bind(grid, args.like.device, arguments, (StepRange(0, 0, 0), span))
                 multiply = None
                 if buffers.products is not None:
                     multiply = library_multiplier(config, buffers.products, buffers.operands, buffers.matrices)
@@ -79,8 +68,7 @@ class StepwiseScan(Scan):
             reads_in_place = config.method == "direct" and stage.opens and not stage.backward
             first_operand, products = args.entering[0] if reads_in_place else None, None
             if config.method == "library":
-                shape = stage.directions, args.sequences.batch, config.products_pitch
-                products = args.like.new_empty(shape)
+                products = args.like.new_empty(stage.directions, args.sequences.batch, config.products_pitch)
             buffer = (products, operands[index], operands[index - 1], publications, parked)
-            all_buffers.append(Buffers(matrices[index], input_matrices_of(stage, args), first_operand, *buffer))
+            all_buffers.append(Buffers(matrices[index], stage.input_matrices(args), first_operand, *buffer))
         return tuple(all_buffers)

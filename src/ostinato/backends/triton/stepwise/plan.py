@@ -35,11 +35,8 @@ class StepwisePlan(TiledPlan):
     def predict(self, problem: Problem, device: Device) -> float:
         inputs = 0.0 if self.fuses_input else input_product_microseconds(problem, device)
         if self.method == "library":
-            return (
-                inputs
-                + 2 * device.costs.gpu.launch
-                + sum(_library_stage(problem, device, shape) for shape in problem.stages)
-            )
+            stages = sum(_library_stage(problem, device, shape) for shape in problem.stages)
+            return inputs + 2 * device.costs.gpu.launch + stages
         costs, total = device.costs.stepwise, 0.0 if self.method == "direct" else 3 * device.costs.gpu.launch
         for shape, tile in zip(problem.stages, self.tiles, strict=True):
             depth = shape.depth + (problem.input_size if self.fuses_input and not shape.is_projection else 0)
@@ -80,9 +77,8 @@ def _own_product_plans(problem: Problem, device: Device) -> Iterator[StepwisePla
     is_worthwhile = is_direct or (problem.batch >= 1024 and problem.precision == "half" and problem.input_size % 8 == 0)
     fuses_input = is_worthwhile and not problem.backward and problem.input_size > 0
     for rows, results, warps, splits, depth_bytes in STREAMED_SHAPES:
-        tiles = tuple(
-            tile_of(shape, rows, results, splits, depth_bytes // problem.element_bytes) for shape in problem.stages
-        )
+        depth = depth_bytes // problem.element_bytes
+        tiles = tuple(tile_of(shape, rows, results, splits, depth) for shape in problem.stages)
         if rows >= 2 * max(problem.batch, 8) or rows * max(tile.units for tile in tiles) > MAX_ELEMENTS * 32 * warps:
             continue
         piece_bytes = (rows + results) * splits * depth_bytes * min(2, passes(problem))
@@ -91,15 +87,15 @@ def _own_product_plans(problem: Problem, device: Device) -> Iterator[StepwisePla
         yield StepwisePlan(method, tiles, warps, pipelining, fuses_input, ceil_div(problem.batch, rows))
 
 
-def _whole_rows(width: int) -> Tile:
-    units = next_power_of_two(width)
-    return Tile(max(1, min(LIBRARY_TILE[0], WHOLE_ROWS_ELEMENTS // units)), units, 1, SECTION_ALIGNMENT)
+def _library_tile(width: int, needs_all_units: bool) -> Tile:
+    rows, units = LIBRARY_TILE[0], next_power_of_two(width)
+    if needs_all_units:
+        rows = max(1, min(rows, WHOLE_ROWS_ELEMENTS // units))
+    else:
+        units = min(LIBRARY_TILE[1], units)
+    return Tile(rows, units, ceil_div(width, units), SECTION_ALIGNMENT)
 
 
 def _library_plan(problem: Problem) -> StepwisePlan:
-    tiles = []
-    for shape in problem.stages:
-        rows, units = LIBRARY_TILE[0], min(LIBRARY_TILE[1], next_power_of_two(shape.width))
-        tile = Tile(rows, units, ceil_div(shape.width, units), SECTION_ALIGNMENT)
-        tiles.append(_whole_rows(shape.width) if problem.reduced_words else tile)
+    tiles = [_library_tile(shape.width, problem.reduced_words > 0) for shape in problem.stages]
     return StepwisePlan("library", tuple(tiles), 4, 1, False, ceil_div(problem.batch, tiles[0].rows))

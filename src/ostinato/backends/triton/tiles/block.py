@@ -5,20 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ostinato.backends.triton.language.prefetch import prefetch
-from ostinato.backends.triton.language.values import Fields, Value, Values
-from ostinato.backends.triton.step.backward import add_bias_sums
-from ostinato.backends.triton.step.places import (
-    Place,
-    enter,
-    leave,
-    load_all,
-    load_step,
-    nearest_row,
-    request_place,
-    settle_place,
-    zeros_over,
-)
+from ostinato.backends.triton.language import Fields, Value, Values, prefetch
+from ostinato.backends.triton.step import backward, places
+from ostinato.backends.triton.step.places import Place
 from ostinato.spec.sequences import Span
 
 PREFETCHED_UNITS = tl.constexpr(16)  # for each instruction: half a line of float32
@@ -51,14 +40,8 @@ def locate(block: Value, tile: Value, CONFIG: tl.constexpr) -> TileIndex:
 
 @triton.jit
 def place_of(args: Fields, where: TileIndex, span: Span, step: Value, STAGE: tl.constexpr) -> Place:
-    request = request_place(args, where.direction, span, step, where.sequence, STAGE)
-    return settle_place(args, where.direction, request, STAGE)
-
-
-@triton.jit
-def load_sources(args: Fields, where: TileIndex, place: Place, STAGE: tl.constexpr) -> Values:
-    sources = STAGE.step.sources(args, where.direction, place.row, where.units, STAGE)
-    return load_step(sources, place, where.units, STAGE)
+    request = places.request_place(args, where.direction, span, step, where.sequence, STAGE)
+    return places.settle_place(args, where.direction, request, STAGE)
 
 
 @triton.jit
@@ -66,12 +49,10 @@ def prefetch_sources(args: Fields, where: TileIndex, row: Value, CONFIG: tl.cons
     """Bring a step's sources into L2, which holds no register. Only NVIDIA GPUs can."""
     STAGE: tl.constexpr = CONFIG.stage
     if CONFIG.platform == "cuda":
-        firsts = (
-            where.block * CONFIG.tile.units
-            + PREFETCHED_UNITS * tl.arange(0, (CONFIG.tile.units + PREFETCHED_UNITS - 1) // PREFETCHED_UNITS)[None, :]
-        )
+        COUNT: tl.constexpr = (CONFIG.tile.units + PREFETCHED_UNITS - 1) // PREFETCHED_UNITS
+        firsts = where.block * CONFIG.tile.units + PREFETCHED_UNITS * tl.arange(0, COUNT)[None, :]
         units = tl.minimum(firsts, STAGE.width - 1)
-        sources = STAGE.step.sources(args, where.direction, nearest_row(args, row), units, STAGE)
+        sources = STAGE.step.sources(args, where.direction, places.nearest_row(args, row), units, STAGE)
         for index in tl.static_range(len(sources)):
             prefetch(sources[index], 1)
 
@@ -86,41 +67,34 @@ def buffer_rows(storage: Value, index: Value, args: Fields, where: TileIndex, PI
 def _parked_states(args: Fields, parked: Value, where: TileIndex, STAGE: tl.constexpr) -> Values:
     """Where the float32 states rest between launches, and their mask."""
     first = buffer_rows(parked, 0, args, where, STAGE.cell.states * STAGE.width) + where.units
-    addresses = ()
-    for index in tl.static_range(STAGE.cell.states):
-        addresses += (first + index * STAGE.width,)
+    addresses = [first + index * STAGE.width for index in tl.tuple(range(STAGE.cell.states))]
     return addresses, (where.sequence < args.batch) & (where.units < STAGE.width)
 
 
 @triton.jit
 def resume(args: Fields, parked: Value, run: StepRange, where: TileIndex, STAGE: tl.constexpr) -> Values:
     if run.first == 0:
-        states = enter(args, where.direction, where.sequence, where.units, STAGE)
+        states = places.enter(args, where.direction, where.sequence, where.units, STAGE)
     else:
         addresses, mask = _parked_states(args, parked, where, STAGE)
-        states = load_all(addresses[STAGE.first_parked_state :], mask)
-        states = (zeros_over(where.sequence + where.units),) * STAGE.first_parked_state + states
+        states = places.load_all(addresses[STAGE.first_parked_state :], mask)
+        states = [places.zeros_over(where.sequence + where.units)] * STAGE.first_parked_state + states
     return states
 
 
 @triton.jit
-def suspend(
-    args: Fields,
-    parked: Value,
-    run: StepRange,
-    span: Span,
-    where: TileIndex,
-    states: Values,
-    unit_values: Values,
-    STAGE: tl.constexpr,
-) -> None:
-    if args.bias_sums is not None:
-        sums = [tl.sum(values, 0, keep_dims=True) for values in unit_values]
-        continues = where.units * 0 + span.first + run.first > 0
-        add_bias_sums(args, where.direction, where.tile, where.units, sums, continues, STAGE)
+def suspend(args: Fields, parked: Value, run: StepRange, where: TileIndex, states: Values, STAGE: tl.constexpr) -> None:
     if run.last == run.end:
-        leave(args, where.direction, where.sequence, where.units, states, STAGE)
+        places.leave(args, where.direction, where.sequence, where.units, states, STAGE)
     else:
         addresses, mask = _parked_states(args, parked, where, STAGE)
         for index in tl.static_range(STAGE.first_parked_state, STAGE.cell.states):
             tl.store(addresses[index], states[index], mask)
+
+
+@triton.jit
+def sum_biases(args: Fields, run: StepRange, span: Span, where: TileIndex, sums: Values, STAGE: tl.constexpr) -> None:
+    if args.bias_sums is not None:
+        totals = [tl.sum(values, 0, keep_dims=True) for values in sums]
+        continues = where.units * 0 + span.first + run.first > 0
+        backward.add_bias_sums(args, where.direction, where.tile, where.units, totals, continues, STAGE)

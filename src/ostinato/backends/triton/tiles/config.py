@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ostinato.backends.triton.device import Device
-from ostinato.backends.triton.runtime.constants import Constants
 from ostinato.backends.triton.step.stage import Stage
 from ostinato.backends.triton.tiles.plan import Exchange, Method, Tile, TiledPlan
 from ostinato.backends.triton.tiles.product import Arithmetic
@@ -64,11 +63,6 @@ class StageConfig(Arithmetic):
         return self.multiplies_own or self.exchange == "polled"
 
     @property
-    def readable_padding(self) -> int:
-        """Past an operand's end lie zeros, but no tags."""
-        return 0 if self.exchange == "polled" else self.message_pitch - self.stage.shape.depth
-
-    @property
     def padded_operand_gates(self) -> int:
         return next_power_of_two(self.stage.shape.operand_gates)
 
@@ -100,21 +94,6 @@ class StageConfig(Arithmetic):
     def inputs(self) -> Factor:
         """Both x and the input weights."""
         return Factor(self.stage.input_size, self.stage.input_size)
-
-    @property
-    def trap(self) -> str:
-        return "s_trap 2" if self.platform == "hip" else "trap;"
-
-    @property
-    def trap_constraint(self) -> str:
-        return "=v" if self.platform == "hip" else "=r"
-
-
-@dataclass(frozen=True, repr=False)
-class LaunchConfig(Constants):
-    configs: tuple[StageConfig, ...]
-    count: int
-    blocks: int
 
 
 def configs_of(stages: tuple[Stage, ...], plan: TiledPlan, device: Device) -> tuple[StageConfig, ...]:

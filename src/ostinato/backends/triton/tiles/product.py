@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from ostinato.backends.triton.language.values import Value, Values, split_columns
+from ostinato.backends.triton.language import Value, Values, split_columns
 from ostinato.backends.triton.runtime.constants import Constants
 from ostinato.spec.layer import Precision
 
@@ -51,9 +51,8 @@ def short_of_overflow(values: Value, CONFIG: tl.constexpr) -> Value:
     """Triton splits a factor by rounding it to TF32, which would make the very largest infinite."""
     if CONFIG.dot_precision == "tf32x3":
         bits = values.to(tl.int32, bitcast=True)
-        values = tl.where(
-            bits & 0x7FFFF000 == 0x7F7FF000, (bits & -0x2000 | 0xFFF).to(tl.float32, bitcast=True), values
-        )
+        is_largest = bits & 0x7FFFF000 == 0x7F7FF000
+        values = tl.where(is_largest, (bits & -0x2000 | 0xFFF).to(tl.float32, bitcast=True), values)
     return values
 
 
@@ -116,33 +115,25 @@ def no_sums(CONFIG: tl.constexpr) -> Value:
 
 
 @triton.jit
-def add_streamed(
-    sums: Value,
-    matrix: Value,
-    block: Value,
-    rows: Value,
-    has_row: Value,
-    WEIGHTS: tl.constexpr,
-    OPERAND: tl.constexpr,
-    CONFIG: tl.constexpr,
+def streamed_sums(
+    matrix: Value, block: Value, rows: Value, has_row: Value, IS_INPUT: tl.constexpr, CONFIG: tl.constexpr
 ) -> Value:
     """`rows` is a column with the address of each sequence's operand."""
+    WEIGHTS: tl.constexpr = CONFIG.inputs if IS_INPUT else CONFIG.weights
+    OPERAND: tl.constexpr = CONFIG.inputs if IS_INPUT else CONFIG.operand
+    sums = no_sums(CONFIG)
     for start in range(0, WEIGHTS.depth, CONFIG.piece_depth):
         weights, depth = _weight_piece(matrix, block, start, WEIGHTS, CONFIG), operand_depths(start, CONFIG)
-        operand = load_factor(
-            tl.trans(rows) + depth, _within(tl.trans(has_row), depth, OPERAND, CONFIG), OPERAND.is_rounded, CONFIG
-        )
-        sums = add_product(sums, weights, operand, CONFIG)
+        address, exists = tl.trans(rows) + depth, _within(tl.trans(has_row), depth, OPERAND, CONFIG)
+        sums = add_product(sums, weights, load_factor(address, exists, OPERAND.is_rounded, CONFIG), CONFIG)
     return sums
 
 
 @triton.jit
 def load_by_result(matrix: Value, block: Value, CONFIG: tl.constexpr) -> Values:
     """The weights that make a block's products, in pieces that any depth fills without much padding."""
-    pieces = ()
-    for start in tl.static_range(0, CONFIG.weights.depth, CONFIG.piece_depth):
-        pieces += (_weight_piece(matrix, block, start, CONFIG.weights, CONFIG),)
-    return pieces
+    STARTS: tl.constexpr = range(0, CONFIG.weights.depth, CONFIG.piece_depth)
+    return [_weight_piece(matrix, block, start, CONFIG.weights, CONFIG) for start in tl.tuple(STARTS)]
 
 
 @triton.jit
@@ -171,10 +162,8 @@ def _interleave(tensors: Values) -> Value:
 @triton.jit
 def own_operand(gates: Values, units: Value, CONFIG: tl.constexpr) -> Value:
     """[units * gates, sequences], from a tensor [sequences, units] for each gate."""
-    gates = [
-        tl.where(units < CONFIG.stage.width, short_of_overflow(to_published(values, CONFIG), CONFIG), 0.0)
-        for values in gates
-    ]
+    is_real = units < CONFIG.stage.width
+    gates = [tl.where(is_real, short_of_overflow(to_published(values, CONFIG), CONFIG), 0.0) for values in gates]
     if not CONFIG.widens_operands:
         gates = [values.to(CONFIG.stage.dtype) for values in gates]
     gates += (tl.zeros_like(gates[0]),) * (CONFIG.padded_operand_gates - len(gates))

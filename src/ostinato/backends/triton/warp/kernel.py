@@ -5,25 +5,9 @@ from dataclasses import dataclass
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language import ptx
-from ostinato.backends.triton.language.prefetch import prefetch
-from ostinato.backends.triton.language.values import Fields, Value, Values, pairwise_sum
+from ostinato.backends.triton.language import Fields, Value, Values, pairwise_sum, prefetch, ptx
 from ostinato.backends.triton.runtime.constants import Constants
-from ostinato.backends.triton.step.backward import add_bias_sums
-from ostinato.backends.triton.step.places import (
-    enter,
-    leave,
-    load_step,
-    nearest_row,
-    of_direction,
-    own_span,
-    request_place,
-    rows_in_steps,
-    settle_place,
-    zeros_over,
-)
-from ostinato.backends.triton.step.ragged import clear_skipped_steps, length_of, span_until
-from ostinato.backends.triton.step.reduction import real_units
+from ostinato.backends.triton.step import backward, places, ragged, reduction
 from ostinato.backends.triton.step.stage import Stage
 from ostinato.spec.sequences import Span
 from ostinato.spec.sizes import ceil_div
@@ -49,9 +33,9 @@ class WarpConfig(Constants):
 
 
 @gluon.jit
-def _load_weights(matrix: Value, units: Value, DEPTH: gl.constexpr, STAGE: gl.constexpr) -> Values:
+def _load_weights(matrices: Values, units: Value, DEPTH: gl.constexpr, STAGE: gl.constexpr) -> Values:
     """[gate][depth], each a row over the units."""
-    gates = ()
+    matrix, gates = places.of_direction(matrices, gl.program_id(1)), ()
     for gate in gl.static_range(STAGE.shape.product_gates):
         row = matrix + (gate * STAGE.width + units) * (1 if STAGE.backward else DEPTH)
         depths = ()
@@ -96,16 +80,14 @@ def _multiply(weights: Values, LINE: gl.constexpr, WIDTH: gl.constexpr, WARP: gl
 
 @gluon.jit
 def _request(args: Fields, span: Span, first: Value, sequence: Value, STAGE: gl.constexpr) -> Values:
-    requests = ()
-    for offset in gl.static_range(UNROLLED):
-        requests += (request_place(args, gl.program_id(1), span, first + offset, sequence, STAGE),)
-    return requests
+    OFFSETS: gl.constexpr = range(UNROLLED)
+    return [places.request_place(args, gl.program_id(1), span, first + at, sequence, STAGE) for at in gl.tuple(OFFSETS)]
 
 
 @gluon.jit
 def _load_sources(args: Fields, place: Values, units: Value, WARP: gl.constexpr) -> Values:
     STAGE: gl.constexpr = WARP.stage
-    loaded = load_step(STAGE.step.sources(args, gl.program_id(1), place.row, units, STAGE), place, units, STAGE)
+    loaded = places.load_step(args, gl.program_id(1), place, units, STAGE)
     for group in gl.static_range(WARP.input_groups):
         column = group * WARP.lanes + units
         address = args.x + place.row.to(gl.int64) * STAGE.input_size + column
@@ -117,9 +99,8 @@ def _load_sources(args: Fields, place: Values, units: Value, WARP: gl.constexpr)
 def _prefetch(args: Fields, first_row: Value, units: Value, WARP: gl.constexpr) -> None:
     """Bring some later steps into L2. A sequence's lanes share the steps, and spread over each one's columns."""
     STAGE: gl.constexpr = WARP.stage
-    row = nearest_row(
-        args, first_row + rows_in_steps(args, gl.program_id(1), PREFETCHED_STEPS + units % UNROLLED, STAGE)
-    )
+    rows_ahead = places.rows_in_steps(args, gl.program_id(1), PREFETCHED_STEPS + units % UNROLLED, STAGE)
+    row = places.nearest_row(args, first_row + rows_ahead)
     share = units // UNROLLED * UNROLLED
     sources = STAGE.step.sources(args, gl.program_id(1), row, share * STAGE.width // WARP.lanes, STAGE)
     if STAGE.input_size:
@@ -140,47 +121,45 @@ def warp_scan(args: Fields, matrices: Values, input_matrices: Values, launched: 
     sequence = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
     units = gl.arange(0, WARP.lanes, gl.SliceLayout(0, LAYOUT))[None, :]
     everywhere = units + 0 * sequence
-    span = own_span(args, direction, launched, STAGE)
+    span = places.own_span(args, direction, launched, STAGE)
     if STAGE.ends_early:
-        longest = ptx.max_in_warp(length_of(args, gl.program_id(0) * ROWS + ptx.thread_index() // WARP.lanes))
-        span = span_until(args, direction, longest, STAGE)
-    weights = _load_weights(of_direction(matrices, direction), everywhere, STAGE.shape.depth, STAGE)
+        longest = ptx.max_in_warp(ragged.length_of(args, gl.program_id(0) * ROWS + ptx.thread_index() // WARP.lanes))
+        span = ragged.span_until(args, direction, longest, STAGE)
+    weights = _load_weights(matrices, everywhere, STAGE.shape.depth, STAGE)
     if STAGE.input_size:
-        input_weights = _load_weights(of_direction(input_matrices, direction), everywhere, STAGE.input_size, STAGE)
+        input_weights = _load_weights(input_matrices, everywhere, STAGE.input_size, STAGE)
     unit_values = STAGE.step.unit_values(args, direction, sequence, units, STAGE)
-    across = (real_units(sequence, units, STAGE),)
-    states = enter(args, direction, sequence, units, STAGE)
-    _share((zeros_over(everywhere),) * STAGE.published_gates if STAGE.backward else states[:1], 0)
+    across = (reduction.real_units(sequence, units, STAGE),)
+    states = places.enter(args, direction, sequence, units, STAGE)
+    _share((places.zeros_over(everywhere),) * STAGE.published_gates if STAGE.backward else states[:1], 0)
 
-    places = [settle_place(args, direction, request, STAGE) for request in _request(args, span, 0, sequence, STAGE)]
-    loaded = [_load_sources(args, place, units, WARP) for place in places]
+    first_requests = _request(args, span, 0, sequence, STAGE)
+    next_places = [places.settle_place(args, direction, request, STAGE) for request in first_requests]
+    loaded = [_load_sources(args, place, units, WARP) for place in next_places]
     requests = _request(args, span, UNROLLED, sequence, STAGE)
     for first in range(0, span.steps + STAGE.backward * 1, UNROLLED):
-        current_places, current = places, loaded
+        now, sources_now = next_places, loaded
         if STAGE.input_size:
             for offset in gl.static_range(UNROLLED):
-                _share(current[offset], STAGE.published_gates + offset * WARP.input_groups)
-        places = [settle_place(args, direction, request, STAGE) for request in requests]
-        loaded = [_load_sources(args, place, units, WARP) for place in places]
+                _share(sources_now[offset], STAGE.published_gates + offset * WARP.input_groups)
+        next_places = [places.settle_place(args, direction, request, STAGE) for request in requests]
+        loaded = [_load_sources(args, place, units, WARP) for place in next_places]
         requests = _request(args, span, first + 2 * UNROLLED, sequence, STAGE)
-        _prefetch(args, places[0].row, units, WARP)
+        _prefetch(args, next_places[0].row, units, WARP)
         for offset in gl.static_range(UNROLLED):
             ptx.sync_warp()  # all lanes have shared their values
             products = _multiply(weights, 0, STAGE.width, WARP)
-            sources = current[offset]
+            sources = sources_now[offset]
             if STAGE.input_size:
                 sources = _multiply(input_weights, STAGE.published_gates + offset * WARP.input_groups, WARP.lanes, WARP)
             ptx.sync_warp()  # and have read them, before any overwrites its own
             prepared = STAGE.step.prepare(sources, unit_values, across, STAGE)
-            states, operand, results = STAGE.step.advance(
-                args, prepared, products, states, current_places[offset], across, STAGE
-            )
+            states, operand, results = STAGE.step.advance(args, prepared, products, states, now[offset], across, STAGE)
             _share(operand, 0)
-            unit_values = STAGE.step.write(args, direction, current_places[offset], units, results, unit_values, STAGE)
+            unit_values = STAGE.step.write(args, direction, now[offset], units, results, unit_values, STAGE)
 
-    leave(args, direction, sequence, units, states, STAGE)
-    clear_skipped_steps(args, direction, span, sequence, units, unit_values, STAGE)
+    places.leave(args, direction, sequence, units, states, STAGE)
+    ragged.clear_skipped_steps(args, direction, span, sequence, units, unit_values, STAGE)
     if args.bias_sums is not None:
-        add_bias_sums(
-            args, direction, sequence, units, unit_values, launched.first > 0 if STAGE.stacked else False, STAGE
-        )
+        continues = launched.first > 0 if STAGE.stacked else False
+        backward.add_bias_sums(args, direction, sequence, units, unit_values, continues, STAGE)

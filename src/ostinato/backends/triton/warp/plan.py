@@ -24,16 +24,14 @@ class WarpPlan(PredictedPlan):
     def predict(self, problem: Problem, device: Device) -> float:
         """A lone warp is bound by latency, and many by issuing instructions."""
         costs, gpu = device.costs.warp, device.costs.gpu
-        instructions = costs.weight * _weights(problem, self.fuses_input) + (
-            costs.backward if problem.backward else costs.forward
-        )
+        cell = costs.backward if problem.backward else costs.forward
+        instructions = costs.weight * _weights(problem, self.fuses_input) + cell
         warps_a_scheduler = ceil_div(self.warps * problem.directions, 4 * device.processors)
         alone = costs.latency + costs.lone_instruction * instructions
         step = max(alone, costs.issued_instruction * warps_a_scheduler * instructions) / gpu.cycles_per_microsecond
         products = 0.0 if self.fuses_input else input_product_microseconds(problem, device)
-        return with_host(
-            problem, device, gpu.launch + costs.loading + problem.steps * step + products, 1, self.fuses_input
-        )
+        total = gpu.launch + costs.loading + problem.steps * step + products
+        return with_host(problem, device, total, 1, self.fuses_input)
 
     def __str__(self) -> str:
         fused = ", input product fused" if self.fuses_input else ""

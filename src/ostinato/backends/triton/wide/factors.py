@@ -1,6 +1,5 @@
 """Turning the rows of a float32 matrix into scaled float16. Sizes are run-time values, so all share one compilation."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ostinato.backends.triton.device import Device
-from ostinato.backends.triton.language.scaling import no_extremes, scales_for, threshold_for, with_extremes
-from ostinato.backends.triton.language.values import SECTION, Fields, Value, Values, aligned
+from ostinato.backends.triton.language import SECTION, Fields, Value, Values, aligned, scaling
 from ostinato.backends.triton.runtime.constants import Constants
 from ostinato.backends.triton.runtime.interpreter import loop_bound
 from ostinato.backends.triton.runtime.launch import Kernel
@@ -39,18 +37,18 @@ def _load(matrix: Value, row: Value, first: Value, height: Value, width: Value) 
 def _scale_rows(factor: Fields, height: Value, width: Value) -> None:
     """The second reading finds the rows in the caches."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    extremes = no_extremes(ROWS)
+    extremes = scaling.no_extremes(ROWS)
     for first in range(0, loop_bound(width), COLUMNS):
         values, is_real = _load(factor.original, row, first, height, width)
-        extremes = with_extremes(extremes, values, is_real)
-    scale, inverse = scales_for(extremes[0])
+        extremes = scaling.with_extremes(extremes, values, is_real)
+    scale, inverse = scaling.scales_for(extremes[0])
     pitch = tl.cdiv(width, SECTION) * SECTION
     for first in range(0, loop_bound(width), COLUMNS):
         values, is_real = _load(factor.original, row, first, height, width)
         column = first + tl.arange(0, COLUMNS)[None, :]
         tl.store(factor.rounded + row * pitch + column, values * scale, (row < height) & (column < pitch))
     tl.store(factor.scales + row, inverse, row < height)
-    tl.store(factor.thresholds + row, threshold_for(extremes, width, 1), row < height)
+    tl.store(factor.thresholds + row, scaling.threshold_for(extremes, width, 1), row < height)
 
 
 @triton.jit
@@ -61,14 +59,10 @@ def scale_rows(factor: Fields, height: Value, width: Value, CONSTANTS: tl.conste
         _scale_rows(factor, height, width)
 
 
-@cache
-def _kernel(device: Device) -> Kernel:
-    return Kernel(scale_rows, Constants(), device, num_warps=8, maxnreg=64)  # so that four blocks share a processor
-
-
 def scaled_rows(matrix: Tensor, device: Device) -> Factor:
     height, width = matrix.shape
     values = matrix.new_empty(height, rounded_up(width), dtype=torch.float16)
     factor = Factor(values, matrix.new_empty(height), matrix.new_empty(height), matrix)
-    _kernel(device)((ceil_div(height, ROWS.value), 1, 1), matrix.device, factor, height, width)
+    kernel = Kernel.shared(scale_rows, Constants(), device, num_warps=8, maxnreg=64)  # four blocks to a processor
+    kernel((ceil_div(height, ROWS.value), 1, 1), matrix.device, factor, height, width)
     return factor

@@ -6,15 +6,7 @@ None of this runs for a matrix whose rows are all dense. Otherwise each block pu
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language import ptx
-from ostinato.backends.triton.language.scaling import (
-    class_of,
-    may_be_wrong,
-    normal_magnitude,
-    underflows,
-    unless_vanishing,
-)
-from ostinato.backends.triton.language.values import Fields, Value, Values
+from ostinato.backends.triton.language import Fields, Value, Values, ptx, scaling
 from ostinato.backends.triton.step.places import Place, of_direction
 from ostinato.backends.triton.tiles.block import TileIndex
 from ostinato.backends.triton.wide.layouts import CELL, CHUNK, ROWS, column_numbers, row_numbers
@@ -26,35 +18,32 @@ def worst_class(matrices: Fields, where: TileIndex, STAGE: gl.constexpr) -> Valu
     RESULTS: gl.constexpr = STAGE.cell.gates * STAGE.width
     result = row_numbers(CELL) * CHUNK + column_numbers(CELL)
     gl.static_assert(RESULTS <= ROWS * CHUNK)
-    classes = class_of(gl.load(of_direction(matrices.thresholds, where.direction) + result, result < RESULTS, 0))
-    return gl.max(gl.max(classes, 1), 0)
+    thresholds = gl.load(of_direction(matrices.thresholds, where.direction) + result, result < RESULTS, 0)
+    return gl.max(gl.max(scaling.class_of(thresholds), 1), 0)
 
 
 @gluon.jit
 def copy_output(buffers: Fields, line: Value, output: Value) -> None:
     gl.store(buffers.copies + line * CHUNK + column_numbers(CELL), output)
-    gl.store(buffers.least + line, gl.min(normal_magnitude(output), 1, keep_dims=True).to(gl.int32, bitcast=True))
+    least = buffers.least + line
+    gl.store(least, gl.min(scaling.normal_magnitude(output), 1, keep_dims=True).to(gl.int32, bitcast=True))
 
 
 @gluon.jit
 def _mended(
-    products: Values,
-    matrices: Fields,
-    where: TileIndex,
-    operand: Value,
-    scale: Value,
-    underflowed: Value,
-    DEPTH: gl.constexpr,
-    CHUNK_STRIDE: gl.constexpr,
-    STAGE: gl.constexpr,
+    products: Values, matrices: Fields, where: TileIndex, operand: Values, IS_INPUT: gl.constexpr, STAGE: gl.constexpr
 ) -> Values:
-    """`operand` is a column with the address of each sequence's first chunk."""
+    """`operand` is three columns: the address of each sequence's first chunk, its scale, and whether it underflowed."""
+    DEPTH: gl.constexpr = STAGE.input_size if IS_INPUT else STAGE.width
+    CHUNK_STRIDE: gl.constexpr = CHUNK if IS_INPUT else ROWS * CHUNK
+    rows, scale, underflowed = operand
     units = where.units + ptx.unforeseen_zero()  # which keeps these addresses out of the time loop's registers
     thresholds, is_real = of_direction(matrices.thresholds, where.direction) + units, units < STAGE.width
     doubts = gl.zeros((ROWS, CHUNK), gl.int32, CELL)
     for gate in gl.static_range(len(products)):
         threshold = gl.load(thresholds + gate * STAGE.width, is_real, 0)
-        doubts |= may_be_wrong(gl.abs(products[gate]), threshold, unless_vanishing(scale), underflowed).to(gl.int32)
+        size, inverse = gl.abs(products[gate]), scaling.unless_vanishing(scale)
+        doubts |= scaling.may_be_wrong(size, threshold, inverse, underflowed).to(gl.int32)
     has_doubt = gl.max(doubts, 1, keep_dims=True) != 0
     if ptx.any_in_warps_part(has_doubt):
         mended = ()
@@ -63,9 +52,8 @@ def _mended(
             weights = of_direction(matrices.original, where.direction) + (gate * STAGE.width + units + zero) * DEPTH
             total = gl.where(has_doubt, 0.0, products[gate])
             for depth in range(DEPTH + zero):
-                values = gl.load(
-                    operand + (depth // CHUNK * CHUNK_STRIDE + depth % CHUNK), has_doubt, 0, cache_modifier=".cg"
-                )
+                address = rows + (depth // CHUNK * CHUNK_STRIDE + depth % CHUNK)
+                values = gl.load(address, has_doubt, 0, cache_modifier=".cg")
                 total = gl.where(has_doubt, total + values * gl.load(weights + depth, is_real, 0), total)
             mended += (total,)
         products = mended
@@ -79,19 +67,14 @@ def mended_products(
     line, block = first_line + row_numbers(CELL), column_numbers(CELL) + ptx.unforeseen_zero()
     least = gl.load(buffers.least + line + block * ROWS, block < WIDE.blocks, -1, cache_modifier=".cg")
     least = gl.min(least.to(gl.uint32, bitcast=True), 1, keep_dims=True)
-    copies, underflowed = buffers.copies + line * CHUNK, underflows(least, scale, 1)
-    return _mended(
-        products, buffers.matrices, where, copies, scale, underflowed, WIDE.stage.width, ROWS * CHUNK, WIDE.stage
-    )
+    operand = buffers.copies + line * CHUNK, scale, scaling.underflows(least, scale, 1)
+    return _mended(products, buffers.matrices, where, operand, False, WIDE.stage)
 
 
 @gluon.jit
 def mended_input_products(
     args: Fields, buffers: Fields, where: TileIndex, place: Place, products: Values, scale: Value, WIDE: gl.constexpr
 ) -> Values:
-    DEPTH: gl.constexpr = WIDE.stage.input_size
-    x, underflowed = (
-        args.x + place.row.to(gl.int64) * DEPTH,
-        gl.load(buffers.inputs.thresholds + place.row, place.active, 0) < 0,
-    )
-    return _mended(products, buffers.input_matrices, where, x, scale, underflowed, DEPTH, CHUNK, WIDE.stage)
+    x = args.x + place.row.to(gl.int64) * WIDE.stage.input_size
+    underflowed = gl.load(buffers.inputs.thresholds + place.row, place.active, 0) < 0
+    return _mended(products, buffers.input_matrices, where, (x, scale, underflowed), True, WIDE.stage)

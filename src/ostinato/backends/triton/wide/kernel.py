@@ -14,13 +14,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from ostinato.backends.triton.language import ptx
-from ostinato.backends.triton.language.prefetch import prefetch
-from ostinato.backends.triton.language.scaling import DENSE, magnitude, scales_for
-from ostinato.backends.triton.language.values import Fields, Value, Values
-from ostinato.backends.triton.runtime.launch import block_barrier
-from ostinato.backends.triton.step.places import Place, enter, nearest_row, of_direction, own_span, rows_in_steps
-from ostinato.backends.triton.tiles.block import StepRange, TileIndex, load_sources, place_of, resume, suspend
+from ostinato.backends.triton.language import Fields, Value, Values, block_barrier, prefetch, ptx, scaling
+from ostinato.backends.triton.step import places
+from ostinato.backends.triton.step.places import Place, of_direction
+from ostinato.backends.triton.tiles.block import StepRange, TileIndex, place_of, resume, suspend
 from ostinato.backends.triton.wide.fallback import copy_output, mended_input_products, mended_products, worst_class
 from ostinato.backends.triton.wide.layouts import CELL, CHUNK, ROWS, column_numbers, row_numbers
 from ostinato.backends.triton.wide.product import by_gate, load_pairs, multiply_chunks, multiply_rows, stage_weights
@@ -69,7 +66,7 @@ def _publish(buffers: Fields, held: Held, where: TileIndex, output: Value, numbe
     if WIDE.is_scaled:
         if held.checks_output:
             copy_output(buffers, line, output)
-        factor, inverse = scales_for(gl.max(magnitude(output), 1, keep_dims=True))
+        factor, inverse = scaling.scales_for(gl.max(scaling.magnitude(output), 1, keep_dims=True))
         gl.store(buffers.scales + line, inverse)
         output *= factor
     gl.store(buffers.operands + line * CHUNK + column_numbers(CELL), output)
@@ -87,11 +84,7 @@ def _tabulate(values: Values) -> Value:
 
 @gluon.jit
 def _recall(table: Value) -> Values:
-    COUNT: gl.constexpr = table.shape[0]
-    values = ()
-    for index in gl.static_range(COUNT):
-        values += (table.index(index).load(CELL),)
-    return values
+    return [table.index(index).load(CELL) for index in gl.tuple(range(table.shape[0]))]
 
 
 @gluon.jit
@@ -108,20 +101,17 @@ def _products(sums: Value, table: Value, of_rows: Value, WIDE: gl.constexpr) -> 
     """Each gate's, given the scales of the weights and of the operand."""
     products = by_gate(sums, WIDE)
     if WIDE.is_scaled:
-        of_weights, unscaled = _recall(table), ()
-        for gate in gl.static_range(len(products)):
-            unscaled += (products[gate] * of_weights[gate] * of_rows,)
-        products = unscaled
+        of_weights = _recall(table)
+        products = [products[gate] * of_weights[gate] * of_rows for gate in gl.tuple(range(len(products)))]
     return products
 
 
 @gluon.jit
 def _prefetch_inputs(args: Fields, buffers: Fields, where: TileIndex, place: Place, WIDE: gl.constexpr) -> None:
     """Bring the next step's into L2. The team's blocks share the columns."""
-    row = nearest_row(args, place.row + rows_in_steps(args, where.direction, 1, WIDE.stage))
-    prefetch(
-        buffers.inputs.rounded + row.to(gl.int64) * WIDE.input_pitch + where.block * WIDE.input_pitch // WIDE.blocks, 1
-    )
+    row = places.nearest_row(args, place.row + places.rows_in_steps(args, where.direction, 1, WIDE.stage))
+    start = buffers.inputs.rounded + row.to(gl.int64) * WIDE.input_pitch
+    prefetch(start + where.block * WIDE.input_pitch // WIDE.blocks, 1)
 
 
 @gluon.jit
@@ -137,7 +127,7 @@ def _step_tile(
             input_scale = gl.load(buffers.inputs.scales + place.row, place.active, 0)
         pairs = load_pairs(rows, place.active, WIDE.input_pitch)
     else:
-        loaded = load_sources(args, where, place, STAGE)
+        loaded = places.load_step(args, where.direction, place, where.units, STAGE)
     ptx.await_count(_counter(buffers, where), (step + 1) * WIDE.blocks)
 
     ptx.await_turn()
@@ -162,26 +152,25 @@ def _step_tile(
     states, operand, results = STAGE.step.advance(args, prepared, products, states, place, (), STAGE)
     _publish(buffers, held, where, operand[0], step + 1, WIDE)
     STAGE.step.write(args, where.direction, place, where.units, results, (), STAGE)
-    suspend(args, buffers.parked, run, span, where, states, (), STAGE)
+    suspend(args, buffers.parked, run, where, states, STAGE)
 
 
 @gluon.jit
 def _hold(args: Fields, buffers: Fields, where: TileIndex, WIDE: gl.constexpr) -> Held:
     STAGE: gl.constexpr = WIDE.stage
-    weights = stage_weights(
-        of_direction(buffers.matrices.rounded, where.direction), STAGE.width, WIDE.matrix_pitch, WIDE
-    )
+    matrix = of_direction(buffers.matrices.rounded, where.direction)
+    weights = stage_weights(matrix, STAGE.width, WIDE.matrix_pitch, WIDE)
     biases = _tabulate(STAGE.step.unit_values(args, where.direction, where.sequence, where.units, STAGE))
     scales, input_weights, input_scales = biases, weights, biases  # a tuple cannot return None
     checks_input, checks_output = gl.to_tensor(False), gl.to_tensor(False)
     if WIDE.is_scaled:
-        checks_output = worst_class(buffers.matrices, where, STAGE) != DENSE
+        checks_output = worst_class(buffers.matrices, where, STAGE) != scaling.DENSE
         scales = _tabulate_scales(buffers.matrices.scales, where, STAGE)
     if STAGE.input_size:
         matrix = of_direction(buffers.input_matrices.rounded, where.direction)
         input_weights = stage_weights(matrix, STAGE.input_size, WIDE.input_pitch, WIDE)
         if WIDE.is_scaled:
-            checks_input = worst_class(buffers.input_matrices, where, STAGE) != DENSE
+            checks_input = worst_class(buffers.input_matrices, where, STAGE) != scaling.DENSE
             input_scales = _tabulate_scales(buffers.input_matrices.scales, where, STAGE)
     fence_async_shared()
     block_barrier()
@@ -195,8 +184,9 @@ def wide_scan(args: Fields, buffers: Fields, tiling: Fields, launched: Span, WID
     held = _hold(args, buffers, _locate(args, tiling, 0), WIDE)
     for index in range(tiling.tiles):
         where = _locate(args, tiling, index)
-        _publish(buffers, held, where, enter(args, where.direction, where.sequence, where.units, STAGE)[0], 0, WIDE)
-    span, is_second = own_span(args, gl.program_id(1), launched, STAGE), ptx.warp_index() >= WARPS // 2
+        states = places.enter(args, where.direction, where.sequence, where.units, STAGE)
+        _publish(buffers, held, where, states[0], 0, WIDE)
+    span, is_second = places.own_span(args, gl.program_id(1), launched, STAGE), ptx.warp_index() >= WARPS // 2
     if is_second:
         ptx.pass_turn()
     for step in range(span.steps):

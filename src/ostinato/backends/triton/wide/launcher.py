@@ -3,24 +3,20 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ostinato.backends.interface import Scan, ScanArgs
-from ostinato.backends.problem import Problem
-from ostinato.backends.triton.device import Device
+from ostinato.backends.interface import ScanArgs
 from ostinato.backends.triton.runtime.constants import Constants
 from ostinato.backends.triton.runtime.launch import Kernel
-from ostinato.backends.triton.step.stage import Stage, arguments_of, input_matrices_of, matrices_of, stages_of
+from ostinato.backends.triton.step.stage import KernelScan, Stage
 from ostinato.backends.triton.tiles.buffers import new_parked_states
 from ostinato.backends.triton.wide.factors import Factor, scaled_rows
 from ostinato.backends.triton.wide.kernel import COUNTER_STRIDE, WARPS, wide_scan
 from ostinato.backends.triton.wide.plan import CHUNK, TILE_ROWS, WidePlan
 from ostinato.errors import DoesNotFitError
-from ostinato.spec.layer import Layer
 from ostinato.spec.sequences import Span
 from ostinato.spec.sizes import next_power_of_two, rounded_up
 
@@ -83,27 +79,21 @@ def has_barrier_in_turn(ptx: str) -> bool:
     return bool(re.search(r"\bbar(rier)?(\.cta)?\.(sync|red)", run))
 
 
-@cache
-def _kernel(wide: Wide, device: Device) -> Kernel:
-    return TurnTakingKernel(wide_scan, wide, device, num_warps=WARPS.value, launch_cooperative_grid=True)
+class WideScan(KernelScan):
+    plan: WidePlan
 
-
-class WideScan(Scan):
-    def __init__(self, layer: Layer, problem: Problem, plan: WidePlan, device: Device) -> None:
-        self.layer = layer
-        self.plan = plan
-        self.device = device
-        self.fuses_input = plan.fuses_input
-        self.wide = Wide(replace(stages_of(layer, problem, device, plan.fuses_input)[0], streams=True), plan.blocks)
-        self.kernel = _kernel(self.wide, device)
+    def configure(self, stages: tuple[Stage, ...]) -> None:
+        self.wide = Wide(replace(stages[0], streams=True), self.plan.blocks)
+        options = {"num_warps": WARPS.value, "launch_cooperative_grid": True}
+        self.kernel = TurnTakingKernel.shared(wide_scan, self.wide, self.device, **options)
 
     def __call__(self, args: ScanArgs) -> None:
         plan, stage, directions, like = self.plan, self.wide.stage, self.layer.directions, args.like
         x = args.x.view(-1, stage.input_size) if args.x is not None and self.fuses_input else None
         shape, is_scaled = (plan.teams * plan.tiles, directions, 2, plan.blocks, TILE_ROWS), self.wide.is_scaled
-        input_matrices = input_matrices_of(stage, args)
+        input_matrices = stage.input_matrices(args)
         buffers = Buffers(
-            self._by_direction(matrices_of(stage, args)),
+            self._by_direction(stage.matrices(args)),
             self._by_direction(input_matrices) if input_matrices else None,
             None if x is None else self._in_16_bits(x),
             like.new_empty(*shape, CHUNK, dtype=torch.float16 if is_scaled else like.dtype),
@@ -113,7 +103,7 @@ class WideScan(Scan):
             like.new_empty(*shape[:2], WARPS.value, COUNTER_STRIDE.value, dtype=torch.int32),
             new_parked_states(stage, args, True),
         )
-        arguments = arguments_of(stage, args, None), buffers, BatchTiling(plan.tiles, plan.tile_rows)
+        arguments = stage.arguments(args, None), buffers, BatchTiling(plan.tiles, plan.tile_rows)
         launch = self.kernel.bind((plan.blocks, directions, plan.teams), like.device, arguments, (Span(0, 0),))
         for span in args.spans:
             buffers.counters.zero_()

@@ -7,7 +7,7 @@ memory, eight lanes share each.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ostinato.backends.triton.language.values import Value
+from ostinato.backends.triton.language import Value
 from ostinato.backends.triton.wide import plan as wide
 
 ROWS, CHUNK = gl.constexpr(wide.TILE_ROWS), gl.constexpr(wide.CHUNK)

@@ -36,10 +36,8 @@ class WidePlan(PredictedPlan):
         return self.blocks + self.fuses_input * ceil_div(problem.input_size, CHUNK)
 
     def predict(self, problem: Problem, device: Device) -> float:
-        costs, moved_values = (
-            device.costs.wide,
-            problem.gates * ((not self.fuses_input) + problem.saves) + problem.extra_values,
-        )
+        costs = device.costs.wide
+        moved_values = problem.gates * ((not self.fuses_input) + problem.saves) + problem.extra_values
         step = self.tiles * (costs.tile + costs.chunk * self.chunks(problem) + costs.moved_value * moved_values)
         inputs = input_product_microseconds(problem, device)
         if self.fuses_input:  # a float32 x is scaled first

@@ -8,22 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from ostinato.backends.triton.language import ptx
-from ostinato.backends.triton.language.values import Value, Values, split_columns
-from ostinato.backends.triton.wide.layouts import (
-    CELL,
-    CHUNK,
-    OPERAND,
-    OPERAND_VECTOR,
-    RESULT,
-    RESULT_VECTOR,
-    ROWS,
-    SCALES,
-    TWO_CHUNKS,
-    TWO_OPERANDS,
-    column_numbers,
-    row_numbers,
-)
+from ostinato.backends.triton.language import Value, Values, ptx, split_columns
+from ostinato.backends.triton.wide import layouts
+from ostinato.backends.triton.wide.layouts import CELL, CHUNK, ROWS, SCALES, TWO_CHUNKS, column_numbers, row_numbers
 
 # Chunks in flight, at 8 registers each; nearby counts timed the same on an H200.
 # The second product has fewer to spare, since the first one's sums wait.
@@ -43,15 +30,15 @@ def stage_weights(matrix: Value, DEPTH: gl.constexpr, PITCH: gl.constexpr, WIDE:
     RESULTS: gl.constexpr = WIDE.padded_gates * CHUNK
     CHUNKS: gl.constexpr = (DEPTH + CHUNK - 1) // CHUNK
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 2], [2, 16], [8, 1], [1, 0])
-    weights = gl.allocate_shared_memory(
-        matrix.dtype.element_ty, (CHUNKS, RESULTS, CHUNK), gl.NVMMASharedLayout(2 * CHUNK, 16, rank=2)
-    )
+    SHARED: gl.constexpr = gl.NVMMASharedLayout(2 * CHUNK, 16, rank=2)
+    weights = gl.allocate_shared_memory(matrix.dtype.element_ty, (CHUNKS, RESULTS, CHUNK), SHARED)
     result = gl.arange(0, RESULTS, gl.SliceLayout(1, LAYOUT))[:, None]
-    gate, unit = result // CHUNK, gl.program_id(0) * CHUNK + _column_at(result % CHUNK, RESULT_VECTOR)
+    gate, unit = result // CHUNK, gl.program_id(0) * CHUNK + _column_at(result % CHUNK, layouts.RESULT_VECTOR)
     rows = matrix + (gate * WIDE.stage.width + unit) * PITCH
     has_row = (gate < WIDE.stage.cell.gates) & (unit < WIDE.stage.width)
     for chunk in range(CHUNKS):
-        depth = chunk * CHUNK + _column_at(gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :], OPERAND_VECTOR)
+        first = chunk * CHUNK
+        depth = first + _column_at(gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :], layouts.OPERAND_VECTOR)
         weights.index(chunk).store(gl.load(rows + depth, has_row & (depth < DEPTH), 0))
     return weights
 
@@ -75,10 +62,9 @@ def _add_chunk(
     Were the zero not hidden, every chunk's descriptor would be made before the time loop and take registers.
     """
     IS_LAST: gl.constexpr = weights.shape[0] - 1 == INDEX
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, _sums_layout(WIDE.padded_gates), 2)
     operand = chunk.reshape(ROWS, 4, 4, 2).permute(0, 2, 1, 3).reshape(ROWS, CHUNK)
-    operand = gl.convert_layout(
-        operand, gl.DotOperandLayout(0, _sums_layout(WIDE.padded_gates), 2), assert_trivial=True
-    )
+    operand = gl.convert_layout(operand, LAYOUT, assert_trivial=True)
     factor = weights.index(hidden_zero + INDEX).permute((1, 0))
     sums = warpgroup_mma(operand, factor, sums, use_acc=INDEX > 0, is_async=not IS_LAST)
     if not IS_LAST:
@@ -91,7 +77,7 @@ def by_gate(sums: Value, WIDE: gl.constexpr) -> Values:
     """A tensor [sequences, units] for each gate."""
     sums = sums.reshape(ROWS, WIDE.padded_gates, 2, 2, 4, 2).permute(0, 1, 2, 4, 3, 5).reshape(sums.shape)
     gates = split_columns(sums, WIDE.padded_gates)[: WIDE.stage.cell.gates]
-    return [gl.convert_layout(gl.convert_layout(gate, RESULT, assert_trivial=True), CELL) for gate in gates]
+    return [gl.convert_layout(gl.convert_layout(gate, layouts.RESULT, assert_trivial=True), CELL) for gate in gates]
 
 
 @gluon.jit
@@ -115,7 +101,7 @@ def multiply_rows(
     hidden_zero, sums = ptx.pinned(0), _no_sums(WIDE)
     for index in gl.static_range(CHUNKS):
         if index % 2 == 0:
-            pair = split_columns(gl.convert_layout(pairs[index // 2], TWO_OPERANDS), 2)
+            pair = split_columns(gl.convert_layout(pairs[index // 2], layouts.TWO_OPERANDS), 2)
             pairs += load_pairs(rows, has_row, DEPTH, index + INPUTS_AHEAD, 2)
         sums = _add_chunk(sums, pair[index % 2], weights, hidden_zero, index, WIDE)
     return sums
@@ -124,7 +110,7 @@ def multiply_rows(
 @gluon.jit
 def _load_chunks(operand: Value, FIRST: gl.constexpr, COUNT: gl.constexpr, WIDE: gl.constexpr) -> Values:
     """Some of an operand [blocks, ROWS, CHUNK]."""
-    addresses, chunks = operand + row_numbers(OPERAND) * CHUNK + column_numbers(OPERAND), ()
+    addresses, chunks = operand + row_numbers(layouts.OPERAND) * CHUNK + column_numbers(layouts.OPERAND), ()
     for index in gl.static_range(FIRST, min(FIRST + COUNT, WIDE.blocks)):
         chunks += (gl.load(addresses + index * (ROWS * CHUNK), cache_modifier=".cg"),)
     return chunks
@@ -164,7 +150,7 @@ def multiply_chunks(weights: Value, operand: Value, scales: Value, WIDE: gl.cons
         chunk = chunks[index]
         if WIDE.is_scaled:
             share = gl.gather(shares[index // 4], gl.full((ROWS, 1), index % 4, gl.int32, SCALES), 1)
-            chunk *= gl.convert_layout(share, OPERAND, assert_trivial=True)
+            chunk *= gl.convert_layout(share, layouts.OPERAND, assert_trivial=True)
         sums = _add_chunk(sums, chunk, weights, hidden_zero, index, WIDE)
         if index % 2 == 1:
             chunks += _load_chunks(operand, index - 1 + OUTPUTS_AHEAD, 2, WIDE)
