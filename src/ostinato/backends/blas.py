@@ -136,16 +136,15 @@ def matmul(
         return
     transposes, gain = (transpose_left, transpose_right), multiplies * GAIN_PER_MULTIPLY[precision]
     pads = _worthwhile_pads((out, left, right), transposes, gain) if gain > COST_PER_COPY and out.dim() == 2 else None
-    if pads is None:
-        _multiply(out, left, right, precision, transposes, accumulate)
-        return
-    left, right = (torch.constant_pad_nd(m, pad) if pad else m for m, pad in zip((left, right), pads[1:], strict=True))
-    if pads[0] is None:
-        _multiply(out, left, right, precision, transposes, accumulate)
+    if pads:
+        factors = zip((left, right), pads[1:], strict=True)
+        left, right = (torch.constant_pad_nd(matrix, pad) if pad else matrix for matrix, pad in factors)
+    if not (pads and pads[0]):
+        _bind(out, left, right, precision, transposes, accumulate)()
         return
     rows, width = out.shape
     result = out.new_empty(rows + pads[0][3], width + pads[0][1])
-    _multiply(result, left, right, precision, transposes, False)
+    _bind(result, left, right, precision, transposes, False)()
     (out.add_ if accumulate else out.copy_)(result[:rows, :width])
 
 
@@ -187,12 +186,6 @@ def _worthwhile_pads(
     return pads if 0 < cost < gain else None
 
 
-def _multiply(
-    out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
-) -> None:
-    _bind(out, left, right, precision, transposes, accumulate)()
-
-
 def _multiply_in_pytorch(
     out: Tensor, left: Tensor, right: Tensor, transposes: tuple[bool, bool], accumulate: bool
 ) -> None:
@@ -210,7 +203,6 @@ def _bind(
         return partial(_multiply_in_pytorch, out, left, right, transposes, accumulate)
     transpose_left, transpose_right = transposes
     (*batch, rows, width), depth = out.shape, left.shape[-2 if transpose_left else -1]
-
     gpu, size = out.get_device(), WEIGHT_GRADIENT_WORKSPACE_BYTES if transpose_left else WORKSPACE_BYTES
 
     def layout(matrix: Tensor) -> tuple[int, ...]:

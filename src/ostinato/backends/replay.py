@@ -82,7 +82,8 @@ class Recorder(DispatchMode):
             self.lines.append(f"{self._constant(function)}{source}")
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operation(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = operation(*args, **kwargs)
         views = result if isinstance(result, list) else [result]
         if operation.is_view and _is_plain_view(views[0], args[0]):
             base = self._origin(args[0])
@@ -101,9 +102,7 @@ class Recorder(DispatchMode):
             if result.dim() and (given := next(like, None)) is not None:  # and this is quicker still
                 call = f"{self.origins[given].variable}.new_empty{tuple(result.shape)}"
         else:
-            keywords = "".join(
-                f", {name}={self._source(value, self._tensor)}" for name, value in (kwargs or {}).items()
-            )
+            keywords = "".join(f", {name}={self._source(value, self._tensor)}" for name, value in kwargs.items())
             call = f"{self._constant(operation)}(*{self._source(tuple(args), self._tensor)}{keywords})"
         if results[0] in self.origins:  # written in place
             self.lines.append(call)

@@ -42,11 +42,10 @@ def _fold_coefficients(outputs: Nodes, gradients: Nodes) -> Nodes:
 
     for node in schedule(outputs):
         match node.operation, [scaled.get(operand, operand) for operand in node.operands]:
-            case ("mul" | "div", [_Scaled() as term, Node() as factor]) | (
-                "mul",
-                [Node() as factor, _Scaled() as term],
-            ):
+            case "mul" | "div", [_Scaled() as term, Node() as factor]:
                 scaled[node] = _Scaled(term.base, apply(node.operation, term.coefficient, factor))
+            case "mul", [Node() as factor, _Scaled() as term]:
+                scaled[node] = _Scaled(term.base, term.coefficient * factor)
             case "add" | "sub", [_Scaled() as left, _Scaled() as right] if left.base is right.base:
                 scaled[node] = _Scaled(left.base, apply(node.operation, left.coefficient, right.coefficient))
             case _ if any(operand in scaled for operand in node.operands):

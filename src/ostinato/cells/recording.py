@@ -199,9 +199,8 @@ class _Recorder(DispatchMode):
             # Autograd detaches a result to save it and again to unpack it; neither is meant to stop a gradient.
             while node.operation == "detach":
                 (node,) = node.operands
-        if result.dim() > 2 or any(
-            size not in (1, full) for size, full in zip(result.shape[::-1], self.shape[::-1], strict=False)
-        ):
+        sizes = zip(result.shape[::-1], self.shape[::-1], strict=False)
+        if result.dim() > 2 or any(size not in (1, full) for size, full in sizes):
             raise UnsupportedOperation(f"aten.{name} changes the shape of a tensor, which is not supported")
         self.nodes[result] = _in_dtype_of(result, node, name, args)
         return results

@@ -44,11 +44,6 @@ class _RecurrentDropout:
 
 def with_recurrent_dropout(cell: Cell, probability: float) -> Cell:
     """Its states are the masked h, which the recurrent weights multiply, the cell's others, h itself, and the mask."""
-    return replace(
-        cell,
-        name=f"{cell.name} with recurrent_dropout",
-        function=_RecurrentDropout(cell, probability),
-        states=cell.states + 2,
-        output=cell.states,
-        kept_state=cell.states + 1,
-    )
+    name, function = f"{cell.name} with recurrent_dropout", _RecurrentDropout(cell, probability)
+    h, mask = cell.states, cell.states + 1
+    return replace(cell, name=name, function=function, states=cell.states + 2, output=h, kept_state=mask)

@@ -65,15 +65,14 @@ def trace(cell: Cell) -> TracedCell:
     slopes, gradients = split(gradients, inputs("state_gradients", cell.states))
 
     parameters = {"pre": len(pre), "state": cell.states}
+    linear_parameters = {"slopes": len(slopes), "state_gradients": cell.states}
     return TracedCell(
         slots=slots,
         recurrent_slots=tuple(cell.inputs + unmerged.index(k) if k in unmerged else k for k in range(cell.gates)),
         reads_output=inputs("state", 1)[0] in schedule(new_state),
         step=Program(parameters, new_state),
         slopes=Program(parameters, slopes),
-        pullback=Program(
-            {"slopes": len(slopes), "state_gradients": cell.states}, gradients[: len(pre)], gradients[len(pre) :]
-        ),
+        pullback=Program(linear_parameters, gradients[: len(pre)], gradients[len(pre) :]),
     )
 
 

@@ -29,27 +29,17 @@ CALL = (
 
 
 def checked(
-    x: Tensor,
-    states: list[Tensor],
-    weights: list[Tensor],
-    lengths: Any,
-    resets: Any,
-    text: str,
-    batch_major: bool,
-    is_symbolic: bool,
+    tensors: Sequence[Any], text: str, batch_major: bool, is_symbolic: bool
 ) -> tuple[Network, Sequences, tuple[int, ...], list[Any]]:
     """Last come the states' shape and the inputs. Symbolic tensors have no values, and must gain no bound on a size."""
-    network = network_from(text)
+    network, (x, states, weights, lengths, resets) = network_from(text), tensors
     if not is_symbolic:
         (x, lengths, resets), states, weights = map(readable, ((x, lengths, resets), states, weights))
     checks.check_input(x, (2, 3), network, is_symbolic)
     checks.check_weights(weights, x, network)
     initial = _or_zeros(states, network, None)
-    return (
-        network,
-        *checks.checked_batch(network, x, initial, lengths, resets, batch_major, not is_symbolic),
-        [x, *initial, *weights],
-    )
+    sequences, shape = checks.checked_batch(network, x, initial, lengths, resets, batch_major, not is_symbolic)
+    return network, sequences, shape, [x, *initial, *weights]
 
 
 def _or_zeros(of_states: Sequence[Any], network: Network, absent: Any) -> Sequence[Any]:
@@ -61,7 +51,7 @@ def _or_zeros(of_states: Sequence[Any], network: Network, absent: Any) -> Sequen
 
 def _call(arguments: Sequence[Any], saves: bool) -> tuple[Call, list[Any]]:
     *tensors, seed, text, batch_major, dropout, algorithm, portable = arguments
-    network, sequences, state_shape, inputs = checked(*tensors, text, batch_major, False)  # type: ignore[call-arg]
+    network, sequences, state_shape, inputs = checked(tensors, text, batch_major, False)
     x, initial, _ = autograd.split_inputs(network, inputs)
     schedule = schedule_of(network, sequences, x, initial, saves, Choice(algorithm, portable), OBSTACLE)
     (seed,) = readable([seed], [((1,), torch.int64, x.device)])
@@ -101,7 +91,7 @@ def recurrence(*arguments: Any) -> list[Tensor]:
 
 @recurrence.register_fake
 def _(*arguments: Any) -> list[Tensor]:
-    network, sequences, state_shape, inputs = checked(*arguments[:5], *arguments[6:8], True)  # type: ignore[call-arg]
+    network, sequences, state_shape, inputs = checked(arguments[:5], arguments[6], arguments[7], True)
     # After a refusal the ONNX exporter tries again with Dynamo, which ends up here and would hide the reason.
     if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
         refuse_inexpressible(network, sequences)

@@ -44,7 +44,7 @@ def run_traced(
         lengths = (lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)).to(x.device)
     arguments = (x, states, weights, lengths, resets)
     if is_exporting() and torch.onnx.is_in_onnx_export():
-        return emit_nodes(*checked(*arguments, network, batch_major, True), dropout)
+        return emit_nodes(*checked(arguments, network, batch_major, True), dropout)
     seed = Dropout.draw_seed(x.device) if dropout or has_masks else None
     # An exported program is mostly run for inference, and its backward pass can run forward again.
     saves = needs_gradients((x, *states, *weights)) and not is_exporting()

@@ -46,6 +46,5 @@ def member_gradients(
             left, right = left.double(), right.double()
         return (left.permute(1, 2, 0) @ right.unflatten(0, (-1, members)).transpose(0, 1)).to(inputs[index].dtype)
 
-    return [
-        gradient(*key) if want else None for key, want in zip(call.schedule.network.weight_keys, wanted, strict=True)
-    ]
+    keys = call.schedule.network.weight_keys
+    return [gradient(*key) if want else None for key, want in zip(keys, wanted, strict=True)]

@@ -123,12 +123,8 @@ def forward_for(
             x, *listed = (tensor.detach() for tensor in (x, *listed))
         y, final, saved = phases.forward(call, x, initial, listed)
         reserve = Reserve(call, saved, listed, padding_value, [*map(version_of, (x, *listed))]) if training else None
-        return Outputs(
-            _padded(y, call, padding_value),
-            *_h_and_c(final),
-            reserve,
-            partial(explain_schedule, schedule, like.new_empty(0)),
-        )
+        explain = partial(explain_schedule, schedule, like.new_empty(0))
+        return Outputs(_padded(y, call, padding_value), *_h_and_c(final), reserve, explain)
 
 
 def backward_data(
@@ -143,9 +139,8 @@ def backward_data(
     _require_unchanged("a weight", reserve._weights, reserve._versions[1:])
     with running_on(x):
         final = _checked_states({"dhy": dhy, "dcy": dcy}, call.state_shape, network.state_sizes, x)
-        dx, initial, gradients = phases.backward_data(
-            call, saved, reserve._weights, readable([dy])[0], final, True, [True] * len(final)
-        )
+        (dy,), wanted = readable([dy]), [True] * len(final)
+        dx, initial, gradients = phases.backward_data(call, saved, reserve._weights, dy, final, True, wanted)
         dx = _padded(dx, call, reserve._padding_value)
     return DataGradients(dx, *_h_and_c(initial), Workspace(reserve, gradients))
 

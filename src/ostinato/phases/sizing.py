@@ -1,21 +1,22 @@
-"""The bytes that the three phases allocate, found by running them on the meta device."""
+"""The bytes that the three phases allocate, found by running them on the meta device, which costs no memory."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
 from ostinato.backends.loop import LOOP
-from ostinato.compat.internals import DISPATCH_MODE_LOCK
+from ostinato.compat.internals import DISPATCH_MODE_LOCK, DispatchMode
 from ostinato.engine.checks import Lengths, checked_lengths
 from ostinato.engine.choice import current_choice
 from ostinato.engine.routing import route
 from ostinato.engine.run import running_on
 from ostinato.phases import calls
-from ostinato.phases.allocations import Allocations
 from ostinato.phases.batches import DataLayout, dimensions_of, packed_lengths
 from ostinato.phases.description import Description, checked_count, require_description
 
@@ -45,6 +46,34 @@ class _Usage(NamedTuple):
         """With more middle layers, each of which keeps what this network keeps beyond one with a layer less."""
         kept, results = self.live - shallower.live, self.results - shallower.results
         return _Usage(*(own + added_layers * each for own, each in zip(self, (kept, kept, results), strict=True)))
+
+
+class Allocations(DispatchMode):
+    """While active, follows every storage that an operation makes on the meta device, until it is freed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = 0
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        operands = {id(storage) for storage in _storages((args, kwargs))}
+        for storage in _storages(result):
+            if id(storage) not in operands:
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def _storages(values: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_aggregate(values, leaves.append)
+    return [leaf.untyped_storage() for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_meta]
 
 
 def bytes_needed(

@@ -74,12 +74,8 @@ def _run_phases(data: Data, where: torch.device, outcome: Outcome) -> dict[str, 
     weights = {name: weight.to(where) for name, weight in data.weights.items()}
     inputs = [tensor.to(where) for tensor in (data.x, *data.initial)]
     options: dict[str, Any] = {"layout": job.layout, "lengths": data.lengths, "training": job.training}
-    outputs = run(
-        "forward",
-        lambda: phases.forward(
-            job.description, weights, *inputs, padding_value=PADDING_VALUE, seed=job.seed, **options
-        ),
-    )
+    options |= {"padding_value": PADDING_VALUE, "seed": job.seed}
+    outputs = run("forward", lambda: phases.forward(job.description, weights, *inputs, **options))
     results = dict(vars(outputs))
     if job.runs_backward:
         given = [tensor.to(where) for tensor in data.output_gradients]

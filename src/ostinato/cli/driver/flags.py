@@ -73,14 +73,8 @@ def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
     def add(flags: str, default: object, meaning: str, kind: Callable[[str], object] | range, dest: str = "") -> None:
         short, long = flags.split()
         values: dict = {"type": int, "choices": kind} if isinstance(kind, range) else {"type": kind, "metavar": "X"}
-        parser.add_argument(
-            short,
-            long,
-            default=default,
-            dest=dest or long[2:],
-            help=f"{meaning} ({default})".removesuffix(" ()"),
-            **values,
-        )
+        with_default = f"{meaning} ({default})".removesuffix(" ()")
+        parser.add_argument(short, long, default=default, dest=dest or long[2:], help=with_default, **values)
 
     if command.startswith("rnn_seq"):
         add("-n --batch_size", 4, "sequences", positive_int)
