@@ -24,7 +24,8 @@ print(time.perf_counter() - start)
 
 
 def row(label: str, cache: str) -> list[str]:
-    environment = os.environ | {"TRITON_CACHE_DIR": cache, "OSTINATO_CACHE_DIR": cache, "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | dict.fromkeys(("TRITON_CACHE_DIR", "OSTINATO_CACHE_DIR"), cache)
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     seconds = subprocess.check_output([sys.executable, "-c", CHILD], env=environment)
     return [label, *(f"{float(each):.2f}" for each in seconds.split())]
 

@@ -16,8 +16,9 @@ from facts import H200
 from ostinato.backends.triton.device import Costs, Device
 from planner.timings import Job, read
 
-RIDGE, ROUNDS, STEP = 1.0, 8, 0.01
+RIDGE, ROUNDS, STEP = 3.0, 8, 0.01
 OUTLIER = 0.2  # a timing further than this from its prediction, such as a kernel that spills, counts for less
+FORGIVEN_SHARE = 0.7  # of an error that all of a job's plans have, since that changes no ranking
 FIXED = {"cycles_per_microsecond"}
 
 Sample = tuple[Job, Any, float]
@@ -44,10 +45,15 @@ def fit(samples: list[Sample], profile: dict[str, Any]) -> dict[str, Any]:
             result[section][name] = float(f"{profile[section][name] * factor:.4g}")
         return result
 
+    def residuals(logs: numpy.ndarray) -> numpy.ndarray:
+        found = errors(samples, moved(logs))
+        return found - FORGIVEN_SHARE * (numpy.bincount(jobs, found) / numpy.bincount(jobs))[jobs]
+
+    jobs = numpy.unique([repr(job) for job, _, _ in samples], return_inverse=True)[1]
     logs, identity = numpy.zeros(len(names)), numpy.eye(len(names))
     for _ in range(ROUNDS):
-        now = errors(samples, moved(logs))
-        slopes = numpy.stack([errors(samples, moved(logs + STEP * unit)) - now for unit in identity], 1) / STEP
+        now = residuals(logs)
+        slopes = numpy.stack([residuals(logs + STEP * unit) - now for unit in identity], 1) / STEP
         weighted = slopes.T / numpy.maximum(1, abs(now) / OUTLIER)
         logs -= numpy.linalg.solve(weighted @ slopes + RIDGE * identity, weighted @ now + RIDGE * logs)
     return moved(logs)

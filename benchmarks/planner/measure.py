@@ -68,14 +68,16 @@ def prepared(job: Job, plan: Any, backend: TritonBackend, where: str) -> Callabl
     x, weights = draw(job.steps, job.batch, job.input_size), [*map(draw, network.weight_shapes.values())]
     weights = [weight * (3 * job.hidden_size) ** -0.5 for weight in weights]
     sequences, absent = Sequences.padded(job.steps, job.batch, False), [None] * network.cell.states
+    # Without a state, a first step has no product.
+    initial = [draw(job.directions, job.batch, size) for size in network.state_sizes] if job.steps == 1 else absent
     choice = Choice(accepts=lambda problem, other: other == plan, backend=backend)
     call = Call(
-        schedule_of(network, sequences, x, absent, job.work == "backward", choice, ""),
+        schedule_of(network, sequences, x, initial, job.work == "backward", choice, ""),
         sequences,
         (job.directions, job.batch),
     )
     if job.work == "forward":
-        return partial(phases.forward, call, x, absent, weights)
+        return partial(phases.forward, call, x, initial, weights)
     saved = Saved([x], [draw(sequences.rows, job.directions, call.schedule.layers[0].record.pitch)])
     dy = draw(job.steps, job.batch, network.output_size)
     return partial(phases.backward_data, call, saved, weights, dy, absent, False, [False] * len(absent))

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from ostinato.backends.replay import RUNS_BEFORE_RECORDING, Fresh, Replays, bind_addresses
+from ostinato.backends.replay import NEARBY_RUNS, RUNS_BEFORE_RECORDING, Fresh, Replays, bind_addresses
 
 
 class Pair(NamedTuple):
@@ -107,3 +107,11 @@ def test_a_replay_asks_again_for_fresh_arguments_and_frees_what_is_done():
     with Watch():
         replays.run(None, torch.ones(3).clone())
     assert seen[-1] == (RUNS_BEFORE_RECORDING + 1, 2)  # the argument and the exponential, but not the sum
+
+
+def test_sizes_that_take_turns_with_many_others_are_recorded_later():
+    every, x = [Replays() for _ in range(2 * NEARBY_RUNS)], torch.ones(3)
+    for rounds, is_recorded in ((2 * RUNS_BEFORE_RECORDING, False), (4 * RUNS_BEFORE_RECORDING, True)):
+        for replays in every * rounds:
+            replays.run(torch.neg, x)
+        assert {bool(replays.replays) for replays in every} == {is_recorded}

@@ -19,11 +19,11 @@ pytestmark = [
 @pytest.mark.parametrize("is_transposed", [False, True])
 @pytest.mark.parametrize("depth", [1, 3, 8, 9, 17, 40, 100, 4099])
 def test_packed_weights_unpack_to_the_same_values(depth, is_transposed):
-    from ostinato.backends.triton.mma.pack import SHIFTED_SCALE, Matrix, Packer
+    from ostinato.backends.triton.mma.pack import SHIFTED_SCALE, PackedMatrix, Packer
     from ostinato.backends.triton.runtime.probe import gpu_facts
 
     torch.manual_seed(0)
-    shape = Matrix(1, 21, 1, depth, is_transposed, scaled=True, parts=2, directions=1)
+    shape = PackedMatrix(1, 21, 1, depth, is_transposed, scaled=True, parts=2, directions=1)
     weights = torch.randn(21, depth, device="cuda") * torch.logspace(-15, 15, 21, device="cuda")[:, None]
     stored = weights.T.contiguous() if is_transposed else weights
     packed = Packer((shape,), gpu_facts(0))(((stored,),))

@@ -8,6 +8,7 @@ function. It holds no data: it allocates afresh and reads the tensors that it is
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ostinato.compat.internals import DISPATCH_MODE_LOCK, DispatchMode, dispatch_modes_off
 
 RUNS_BEFORE_RECORDING = 3  # recording costs as much as ten runs, so a size that comes once is not worth it
+# Among many other sizes, one may seldom come again. Its runs count for less, until they have cost what recording would.
+NEARBY_RUNS, SCATTERED_WEIGHT = 32, 0.2
 MAX_REPLAYS = 4  # for one phase of one schedule
 MAX_LINES = 400  # a longer run launches a kernel for each step, in a loop that is already lean
 ALLOCATIONS = (torch.ops.aten.new_empty.default, torch.ops.aten.empty.memory_format, torch.ops.aten.empty_like.default)
@@ -218,12 +221,16 @@ def call_with_tensors(function: Callable[..., Any], arguments: tuple[Any, ...]) 
         recorder.note(function, arguments, by_address=False)
 
 
+_plain_runs = count()
+
+
 class Replays:
     """The replays of one function, whose tensor arguments are contiguous and always of one dtype and device."""
 
     def __init__(self) -> None:
         self.replays: list[Replay] = []
-        self.plain_runs = 0
+        self.plain_runs = 0.0
+        self.last_run = 0
         self.recordings = 0
         self.last_kind: object = None
 
@@ -232,7 +239,12 @@ class Replays:
         for replay in self.replays:
             if (result := replay.run(*arguments)) is not NotImplemented:
                 return result
-        self.plain_runs, self.last_kind = 1 + (self.plain_runs if kind == self.last_kind else 0), kind
+        before, self.last_run = self.last_run, next(_plain_runs)
+        weight = 1 if self.last_run - before <= NEARBY_RUNS else SCATTERED_WEIGHT
+        self.plain_runs, self.last_kind = (
+            self.plain_runs + weight if self.plain_runs and kind == self.last_kind else 1,
+            kind,
+        )
         if self.plain_runs <= RUNS_BEFORE_RECORDING or self.recordings >= MAX_REPLAYS:
             return function(*arguments)
         self.plain_runs, self.recordings = 0, self.recordings + 1

@@ -36,7 +36,7 @@ class TracedCell:
         """The step's reductions that the slopes need too. The kernels save them, which spares backward their rounds."""
         return tuple(node for node in self.slopes.body if node.reduces and node in self.step.body)
 
-    @property
+    @cached_property
     def reduced_words(self) -> int:
         """The most values that one round of reductions makes. A variance needs its operand's sum too."""
         rounds = (nodes for program in (self.step, self.slopes, self.pullback) for nodes in program.rounds)

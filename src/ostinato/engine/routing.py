@@ -22,7 +22,7 @@ class Route(NamedTuple):
 def route(
     choice: Choice, where: torch.device, dtype: torch.dtype, native_obstacle: str, threads: int = 1, obstacle: str = ""
 ) -> Route:
-    """`native_obstacle` says what PyTorch's operator cannot express about the call, and `obstacle` what kernels cannot."""
+    """`native_obstacle` says what keeps PyTorch's operator from the call, and `obstacle` why no kernel can run."""
     name, lack = choice.name, f"PyTorch's operator has no {native_obstacle}"
     if name == "native" and native_obstacle:
         raise UnsupportedError(f'algorithm "native" cannot serve this call: {lack}')

@@ -31,7 +31,8 @@ class SimdPlan(Plan):
 
     def __str__(self) -> str:
         weights = "in place" if self.is_in_place else "packed"
-        return f"simd: {self.teams} x {self.team} threads, {self.groups} groups of sequences, {self.vector_bits}-bit vectors, weights {weights}"
+        sharing = f"{self.teams} x {self.team} threads, {self.groups} groups of sequences"
+        return f"simd: {sharing}, {self.vector_bits}-bit vectors, weights {weights}"
 
 
 def simd_plans(problem: Problem, cpu: Cpu, threads: int) -> Iterator[SimdPlan]:

@@ -18,7 +18,8 @@ MICROSECONDS_PER_EXTRA_BYTE = 2e-6
 
 def library_microseconds(problem: Problem, device: Device, rows: int, results: int, depth: int) -> float:
     """One product by cuBLAS for each direction."""
-    arithmetic = rows * results * depth / (device.processors * device.costs.cublas[problem.precision])
+    tiled = max(rows, device.costs.cublas.exact_tile) if problem.precision == "exact" else rows
+    arithmetic = tiled * results * depth / (device.processors * device.costs.cublas[problem.precision])
     arithmetic = max(arithmetic, rows * device.costs.cublas.row)  # narrow products are bound by their number of tiles
     moved = (rows * results + (rows + results) * depth) * problem.element_bytes
     gpu = device.costs.gpu

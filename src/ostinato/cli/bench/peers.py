@@ -1,4 +1,4 @@
-"""Other CPU engines, where they are installed: each runs the module's ONNX export, which has their own recurrent nodes."""
+"""Other CPU engines, where they are installed: each runs the module's ONNX export, on its own RNN nodes."""
 
 import logging
 import warnings

@@ -19,7 +19,7 @@ SPLIT_BLOCKS = 3  # for each processor; more would gain little
 # Up to this depth cuBLAS often leaves TF32 unused, and a ReLU after the product would magnify the difference.
 MAX_EXACT_DEPTH = 32
 
-# From Hopper on, cuBLAS's fast TF32 kernels need the right factor contiguous along the contraction. On an H200 a
+# On Hopper, cuBLAS's fast TF32 kernels need the right factor contiguous along the contraction. On an H200 a
 # weight's gradient then took 0.53 to 0.68 of the time from 512 columns on, and about as long below.
 LEAST_COPIED_WIDTH = 512
 COPIED_VALUES, MOST_COPIES = 2**22, 8  # so that a copy stays in L2, unless that takes too many launches
@@ -82,6 +82,6 @@ def copied_rows(height: int, width: int, depth: int, form: Form, precision: Prec
     """How many rows of a weight gradient's right factor to transpose at a time, or 0."""
     gain = depth * width * (height * device.costs.gemm.saving_per_multiply - device.costs.gemm.copied_value)
     copies = min(ceil_div(depth * width, COPIED_VALUES), MOST_COPIES)
-    is_eligible = form.transposes_left and precision == "tf32" and device.starts_kernels_early
+    is_eligible = form.transposes_left and precision == "tf32" and device.has_wgmma
     is_faster = is_eligible and width >= LEAST_COPIED_WIDTH and gain > copies * device.costs.gemm.copy
     return 32 * ceil_div(depth, 32 * copies) if is_faster else 0

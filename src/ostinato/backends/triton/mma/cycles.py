@@ -40,7 +40,7 @@ def _stage_cycles(problem: Problem, stage: Geometry, tiles: int, tile_rows: int,
     inputs = _product_cycles(stage.input_product, costs) if stage.input_product else 0.0
     unit = costs.backward_unit if problem.backward else costs.forward_unit
     cell = costs.cell + costs.scaling * product.scaled + work * unit
-    cell += costs.partial_sum * product.sources * product.gates
+    cell += costs.guarding * (product.parts == 2) + costs.partial_sum * product.sources * product.gates
     traffic, waiting, feeding = _sending_cycles(product, costs), costs.reducing * (product.reducers > 1), 0.0
     if stage.gather == "cluster":
         traffic, waiting = costs.cluster_byte * stage.gathered_bytes, costs.cluster_wait
