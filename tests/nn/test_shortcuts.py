@@ -4,7 +4,9 @@ import copy
 
 import pytest
 import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import ostinato
@@ -87,6 +89,10 @@ def test_a_changed_mode_is_noticed():
     with forward_ad.dual_level():
         assert forward_ad.unpack_dual(module(forward_ad.make_dual(x, x))[0]).tangent is not None
     assert_close(torch.vmap(module)(x[None])[0][0], module(x)[0])
+    for options in ({}, {"pre_dispatch": True}):
+        assert_close(make_fx(module, **options)(x)(2 * x), module(2 * x))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert isinstance(module(x)[0], FakeTensor)
     with pytest.warns((DeprecationWarning, FutureWarning, torch.jit.TracerWarning)):
         traced = torch.jit.trace(module, x)
     assert_close(traced(2 * x), module(2 * x))

@@ -74,3 +74,10 @@ def test_a_stored_cell_keeps_its_slope_at_a_kink():
     fresh.load_state_dict(stored.state_dict())
     found, wanted = (results(module, torch.zeros(2, 1, 3)) for module in (stored, fresh))
     torch.testing.assert_close(found, wanted)
+
+
+def test_a_pickled_description_and_its_bytes():
+    description, needed = unpickled("description.pkl")
+    assert description == ostinato.phases.Description("lstm", 3, 4, cell_clip=(-1, 1))
+    assert description.state_shapes(2) == [(1, 2, 4)] * 2
+    assert isinstance(needed, ostinato.phases.Bytes)

@@ -112,6 +112,10 @@ class Backend(ABC):
         """Why PyTorch's operator should be faster for a call that it can express, or an empty string."""
         return ""
 
+    def peak_call(self) -> tuple[Callable[[], Any], int] | None:
+        """For benchmarks: a call that does float32 arithmetic as fast as the device can, and its operations."""
+        return None
+
     def context(self, like: Tensor, is_refusing: bool = False) -> Hashable:
         """None, unless the current context owns only part of the device. It shows that by refusing a launch."""
         return None

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import threading
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from ostinato.backends.interface import Backend
+from ostinato.compat.forking import LOADING_LOCK
 
 ALGORITHMS = ("persistent", "stepwise", "simd")
 GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -20,9 +20,6 @@ NEEDS = {
     "cpu": "llvmlite, and leave to run generated code",
 }
 PASSING_CAUSES = ("out of memory", "stream is capturing")  # these must not decide the route for good
-
-_ASKING = threading.Lock()
-_IMPORTING_PROCESS = os.getpid()
 
 
 def backend_for(where: torch.device, dtype: torch.dtype, algorithm: str, threads: int = 1) -> Backend | str:
@@ -42,7 +39,7 @@ def backend_for(where: torch.device, dtype: torch.dtype, algorithm: str, threads
 
 
 def _ask(load: Callable[[torch.device], Any], where: torch.device) -> Any:
-    with _ASKING:
+    with LOADING_LOCK:
         return _loaded(load, where)
 
 
@@ -83,4 +80,4 @@ def _simd_backends(where: torch.device) -> Callable[[torch.dtype, int], Backend 
         return "the CPU kernels need Linux or macOS"
     from ostinato.backends.simd.backend import backends_of_this_cpu
 
-    return backends_of_this_cpu(may_have_lost_threads=os.getpid() != _IMPORTING_PROCESS)
+    return backends_of_this_cpu()

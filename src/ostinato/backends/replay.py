@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ostinato.compat.internals import DISPATCH_MODE_LOCK, DispatchMode, dispatch_modes_off
+from ostinato.compat.forking import DISPATCH_MODE_LOCK
+from ostinato.compat.internals import DispatchMode, dispatch_modes_off
 
 RUNS_BEFORE_RECORDING = 3  # recording costs as much as ten runs, so a size that comes once is not worth it
 # Among many other sizes, one may seldom come again. Its runs count for less, until they have cost what recording would.
@@ -67,9 +68,7 @@ class Recorder(DispatchMode):
         self.origins[alias] = _Origin(variable)
         self.originals[alias] = value
         self.guards.append(f"({variable} := {path}) is not None and {variable}.shape == {tuple(value.shape)}")
-        # Null is the address of a tensor without memory.
-        address = f"({variable}_at := {variable}.data_ptr())"
-        self.guards.append(f"{address} & 15 == {value.data_ptr() & 15} and ({variable}_at or {not value.data_ptr()})")
+        self.guards.append(f"{_has_memory(variable, value)} and {variable}_at & 15 == {value.data_ptr() & 15}")
         return alias
 
     def restore(self, value: Any) -> Any:
@@ -122,7 +121,7 @@ class Recorder(DispatchMode):
         if not self.is_faithful or len(self.lines) > MAX_LINES:
             return None
         given = [self.origins[alias].variable for alias in self.originals]
-        addresses = " and ".join(f"({variable}_at := {variable}.data_ptr())" for variable in given) or "True"
+        addresses = " and ".join(map(_has_memory, given, self.originals)) or "True"
         body = [
             *(f"{variable} = {call}" for variable, call in self.fresh.values()),
             *self._freeing_lines(),
@@ -182,6 +181,12 @@ class Recorder(DispatchMode):
             return repr(value)
         self.constants[name := f"constant{len(self.constants)}"] = value
         return name
+
+
+def _has_memory(variable: str, tensor: Tensor) -> str:
+    """Source that also reads the address. Without memory that is the tensor's offset, which is seldom large."""
+    is_offset = f"{variable}_at == {variable}.storage_offset() * {tensor.itemsize}" if tensor.numel() else "False"
+    return f"(({variable}_at := {variable}.data_ptr()) >> 40 or not {is_offset})"
 
 
 def _is_plain_view(view: Tensor, base: Tensor) -> bool:

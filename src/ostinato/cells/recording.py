@@ -20,7 +20,8 @@ from ostinato.cells.definition import Cell, Tensors
 from ostinato.cells.graph import ZERO, Node, Nodes, as_mask, as_node, as_number, inputs, schedule
 from ostinato.cells.operations import OPERATIONS, REDUCTIONS, UnsupportedOperation, installed_clamps
 from ostinato.compat.dynamo import untraced
-from ostinato.compat.internals import DISPATCH_MODE_LOCK, DispatchMode, is_in_custom_function
+from ostinato.compat.forking import DISPATCH_MODE_LOCK
+from ostinato.compat.internals import DispatchMode, is_in_custom_function
 
 _READS_VALUES = ("__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy")
 # These change a value or its gradient without an operation that could be recorded.

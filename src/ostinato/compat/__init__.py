@@ -1,1 +1,1 @@
-"""PyTorch's private names, each in one place."""
+"""What depends on PyTorch's insides: its private names, each in one place, and its threads."""

@@ -3,7 +3,6 @@
 Each is looked up once. One that is gone gives way to a slower substitute, or to an error in the feature that needs it.
 """
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pkgutil import resolve_name
@@ -56,6 +55,9 @@ dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack", lambda: 1)
 _dispatch_mode = _find("torch._C:_get_dispatch_mode", lambda key: True)
 _SYMBOLIC_MODES = [_find(f"torch._C:_TorchDispatchModeKey.{key}") for key in ("FAKE", "PROXY")]
 
+_is_included = _find("torch._C:_dispatch_tls_is_dispatch_key_included", lambda key: False)
+_PRE_DISPATCH, _VMAP_MODE = map(_find("torch._C:_parse_dispatch_key", str), ("PreDispatch", "VmapMode"))
+
 # Without these, a transform's tensors and fake ones are refused when a kernel asks for their address.
 _are_transforms_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 _FakeTensor = _find("torch._subclasses:FakeTensor")
@@ -72,8 +74,6 @@ copy_each = _require("torch:_foreach_copy_", "writing gradients to `out`")
 dispatch_modes_off = _require("torch._C:_DisableTorchDispatch", "Triton's interpreter")
 _is_forward_grad_enabled = _require("torch._C:_is_fwd_grad_enabled", "a cell of your own")
 
-# A dispatch mode saves and restores process-wide flags, so those of two threads must not overlap.
-DISPATCH_MODE_LOCK = threading.RLock()
 _MODE = "torch.utils._python_dispatch:TorchDispatchMode"
 _Mode: Any = _find(_MODE) or type("Missing", (), {"__init__": _require(_MODE, "its own algorithms")})
 
@@ -140,4 +140,9 @@ def is_symbolic(x: Any) -> bool:
     """Whether `make_fx` or fake tensors are following the call. They cannot see a launch."""
     if dispatch_mode_count() and any(key is None or _dispatch_mode(key) is not None for key in _SYMBOLIC_MODES):
         return True
-    return type(x) is _FakeTensor
+    return type(x) is _FakeTensor or _is_included(_PRE_DISPATCH)
+
+
+def is_backward_followed() -> bool:
+    """By a transform, a tracer or `is_grads_batched`, which the forward pass may not have been."""
+    return is_transformed() or is_symbolic(None) or _is_included(_VMAP_MODE)

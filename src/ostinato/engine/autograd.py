@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ostinato.compat.dynamo import untraced
-from ostinato.compat.internals import autocast_off, backward_keeps_graph
+from ostinato.compat.internals import autocast_off, backward_keeps_graph, is_backward_followed
 from ostinato.engine import phases
 from ostinato.engine.call import Call, Saved
 from ostinato.engine.saving import forms_for, linked, pinned, readable
@@ -58,13 +58,17 @@ def restore(ctx: Any, given: Tensors) -> tuple[Tensors, Tensors, Tensors, Tensor
 
 def differentiate(ctx: Any, output_gradients: Tensors, first_order: Callable[..., Tensors]) -> tuple[Any, ...]:
     """The backward pass of a function of (call, *inputs) that saved its resets. `first_order` is like `gradients`."""
-    given, inputs, (resets,), made = restore(ctx, output_gradients)
+    is_followed = is_backward_followed()  # then the gradients may have no memory, and a launch would go unseen
+    given, inputs, (resets,), made = restore(ctx, [None] * len(output_gradients) if is_followed else output_gradients)
+    given = output_gradients if is_followed else given
     call, wanted = ctx.call, ctx.needs_input_grad[1:]
     if resets is not None:
         call = call._replace(sequences=call.sequences._replace(resets=resets))
     with autocast_off():
         if torch.is_grad_enabled():
             return None, *_gradients_by_loop(call, inputs, given, wanted)
+        if is_followed:
+            return None, *pull_back(_forward_by_loop, call, inputs, wanted, given)
         return None, *first_order(call, inputs, made, given, wanted, not backward_keeps_graph())
 
 
@@ -84,17 +88,39 @@ class Recurrence(torch.autograd.Function):
         return differentiate(ctx, output_gradients, gradients)
 
 
+def _forward_by_loop(call: Call, *inputs: Any) -> Tensors:
+    return phases.differentiable_forward(call, *split_inputs(call.schedule.network, inputs))
+
+
 def _gradients_by_loop(call: Call, inputs: Tensors, given: Tensors, wanted: Sequence[bool]) -> Tensors:
     """For higher derivatives: run the loop again under autograd, and differentiate that."""
     # Aliases keep the gradients partial where one input was computed from another.
     inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-    results = phases.differentiable_forward(call, *split_inputs(call.schedule.network, inputs))
+    results = _forward_by_loop(call, *inputs)
     pairs = [pair for pair in zip(results, given, strict=True) if pair[1] is not None and pair[0].requires_grad]
     if not pairs:
         return [None] * len(inputs)
     outputs, cotangents = zip(*pairs, strict=True)
     chosen = [tensor for tensor, want in zip(inputs, wanted, strict=True) if want]
     return in_places(torch.autograd.grad(outputs, chosen, cotangents, create_graph=True, allow_unused=True), wanted)
+
+
+def pull_back(
+    function: Callable[..., Any], setup: Any, tensors: Sequence[Any], wanted: Sequence[bool], cotangents: Any
+) -> list[Tensor | None]:
+    """The wanted gradients of `function(setup, *tensors)`, by `torch.func`. Results and cotangents may be None."""
+    chosen = [index for index in range(len(tensors)) if wanted[index]]
+    given = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
+    if not given:
+        return [torch.zeros_like(tensor) if index in chosen else None for index, tensor in enumerate(tensors)]
+
+    def of_chosen(values: dict[int, Tensor]) -> list[Tensor]:
+        results = function(setup, *(values.get(index, tensor) for index, tensor in enumerate(tensors)))
+        return [results[index] for index in given]
+
+    pull = torch.func.vjp(of_chosen, {index: tensors[index] for index in chosen})[1]
+    (found,) = pull([cotangents[index] for index in given])
+    return [found.get(index) for index in range(len(tensors))]
 
 
 def in_places(found: Tensors, wanted: Sequence[bool]) -> list[Any]:

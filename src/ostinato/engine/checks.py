@@ -46,7 +46,7 @@ def addressable(tensor: Any) -> Any:
         tensor = tensor.clone()  # which makes real zeros, and waits for the result of a collective
         if lacks_memory(tensor) and not tensor.is_cpu:
             raise UnsupportedError(f"the kernels cannot read a {type(tensor).__name__}: pass plain tensors")
-    return tensor.contiguous()
+    return tensor.resolve_neg().contiguous()
 
 
 def refuse_jit_tracing(what: str) -> None:

@@ -12,7 +12,7 @@ from ostinato.backends.masks import Dropout
 from ostinato.compat.dynamo import untraced
 from ostinato.compat.internals import autocast_off, is_jit_tracing
 from ostinato.engine.autograd import Tensors, differentiate, in_places, save, split_inputs
-from ostinato.engine.call import Call, needs_gradients
+from ostinato.engine.call import Call
 from ostinato.engine.saving import checking_hooks, forms_of
 
 OPERATORS: dict[str, Any] = {"lstm": torch.lstm, "gru": torch.gru, "tanh": torch.rnn_tanh, "relu": torch.rnn_relu}
@@ -72,10 +72,10 @@ def _run_layers(
     call: Call, x: Tensor, states: Sequence[Tensor], weights: list[Tensor], layers: int, dropout: float
 ) -> Tensors:
     network, sequences, hx = call.schedule.network, call.sequences, states if len(states) > 1 else states[0]
-    has_backward = needs_gradients((x, *states, *weights))
+    has_backward = call.schedule.trains
     if has_backward and x.is_cpu and network.cell.name == "lstm" and not is_jit_tracing():
         # oneDNN saves what it is given, and a view stays if a weight's `data` is replaced.
-        weights = [weight.view_as(weight) for weight in weights]
+        weights = [weight.view_as(weight) if type(weight) is torch.nn.Parameter else weight for weight in weights]
     # cuDNN differentiates only in training mode, which differs from evaluation in nothing but dropout.
     trains = dropout > 0 or (has_backward and not x.is_cpu)
     options = (weights, network.bias, layers, dropout, trains, network.bidirectional)

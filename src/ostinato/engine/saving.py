@@ -71,6 +71,7 @@ def readable(tensors: Sequence[Any], forms: Sequence[Any] | None = None) -> list
         if t is None
         or (
             t.is_contiguous()
+            and not t.is_neg()
             and t.data_ptr()
             and t.untyped_storage().nbytes() >= t.nbytes + t.storage_offset() * t.itemsize
         )

@@ -197,7 +197,7 @@ class Gradients(torch.autograd.Function):
     @untraced
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         wanted = ctx.needs_input_grad[1:]
-        found = _pull_back(_gradients_by_loop, ctx.setup, ctx.saved_tensors, wanted, cotangents)
+        found = autograd.pull_back(_gradients_by_loop, ctx.setup, ctx.saved_tensors, wanted, cotangents)
         return None, *found, *[None] * len(ctx.setup.saved_axes)
 
     @staticmethod
@@ -240,7 +240,7 @@ def _gradients_by_loop(setup: Setup, *tensors: Any) -> Sequence[Any]:
     count, data, members = len(setup.input_axes), len(setup.data_axes), setup.members
     if members == 1:
         wanted = (False,) * FIXED + setup.wanted
-        found = _pull_back(_forward_by_loop, setup, tensors[:count], wanted, tensors[count:])[FIXED:]
+        found = autograd.pull_back(_forward_by_loop, setup, tensors[:count], wanted, tensors[count:])[FIXED:]
         return *found[:data], *(None if own is None else own[None] for own in found[data:])
 
     def of_member(offsets: Tensor | None, *rest: Any) -> list[Tensor]:
@@ -253,21 +253,3 @@ def _gradients_by_loop(setup: Setup, *tensors: Any) -> Sequence[Any]:
     each = iter(torch.vmap(of_member, dims)(*(t if axis is None else unfold(t, axis, members) for t, axis in pairs)))
     axes: Any = setup.gradient_axes
     return [fold(next(each), 0, axis, members) if want else None for want, axis in zip(setup.wanted, axes, strict=True)]
-
-
-def _pull_back(
-    function: Callable[..., Any], setup: Setup, tensors: Sequence[Any], wanted: Sequence[bool], cotangents: Any
-) -> list[Tensor | None]:
-    """The wanted gradients of `function(setup, *tensors)`. Results and cotangents may be None."""
-    chosen = [index for index in range(len(tensors)) if wanted[index]]
-    given = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
-    if not given:
-        return [torch.zeros_like(tensor) if index in chosen else None for index, tensor in enumerate(tensors)]
-
-    def of_chosen(values: dict[int, Tensor]) -> list[Tensor]:
-        results = function(setup, *(values.get(index, tensor) for index, tensor in enumerate(tensors)))
-        return [results[index] for index in given]
-
-    pull = torch.func.vjp(of_chosen, {index: tensors[index] for index in chosen})[1]
-    (found,) = pull([cotangents[index] for index in given])
-    return [found.get(index) for index in range(len(tensors))]

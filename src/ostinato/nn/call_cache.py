@@ -34,10 +34,18 @@ def signature_of(settings: Hashable, x: Any, others: Sequence[Any]) -> tuple[Any
         return None
     try:
         kinds = [
-            t if t is None else (t.shape, t.dtype, t.device, t.requires_grad, t.is_contiguous() and not lacks_memory(t))
+            t
+            if t is None
+            else (
+                t.shape,
+                t.dtype,
+                t.device,
+                t.requires_grad,
+                t.is_contiguous() and not (lacks_memory(t) or t.is_neg()),
+            )
             for t in (x, *others)
         ]
-    except AttributeError:  # the checks will name it
+    except (AttributeError, RuntimeError):  # the checks will name it, or it is a subclass that refuses these questions
         return None
     return (
         settings,

@@ -15,7 +15,7 @@ from ostinato.integrations.tracing import can_trace, run_traced_step
 from ostinato.integrations.transforms import run_transformed
 from ostinato.nn.call_cache import CALLS, remember, signature_of
 from ostinato.nn.serving import as_fx_leaf, current_weights, eager_schedule, traced_form
-from ostinato.nn.shortcuts import add_shortcut, run_shortcut
+from ostinato.nn.shortcuts import add_shortcut, compact, run_shortcut
 from ostinato.spec.network import BIAS_KINDS, Network
 from ostinato.spec.options import checked_bias
 from ostinato.spec.sequences import Sequences
@@ -38,7 +38,8 @@ class CellModule(nn.RNNCellBase):
     _mode: str
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
-        if not is_compiling() and type(input) is Tensor and input.is_cpu:  # noqa: SIM102
+        if not is_compiling() and type(input) is Tensor and input.is_cpu:
+            input = compact(input)
             if found := run_shortcut(self, self._network_arguments(), input, hx):
                 return tuple(found[1]) if len(found[1]) > 1 else found[1][0]
         if isinstance(input, Proxy):

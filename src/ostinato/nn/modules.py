@@ -19,7 +19,7 @@ from ostinato.integrations.transforms import run_transformed
 from ostinato.nn.call_cache import CALLS, remember, signature_of, with_masks
 from ostinato.nn.lowering import by_step, dense_weights, sources_of, with_mask_states, without_mask_states
 from ostinato.nn.serving import as_fx_leaf, current_weights, eager_schedule, traced_form
-from ostinato.nn.shortcuts import add_shortcut, run_shortcut
+from ostinato.nn.shortcuts import add_shortcut, compact, run_shortcut
 from ostinato.nn.stack import StackModule
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Sequences
@@ -47,7 +47,8 @@ class SequenceModule(StackModule):
         return_all_states: each state comes back for every step, as [steps, layers * directions, batch, width].
         """
         is_plain = lengths is None and resets is None and not return_all_states
-        if is_plain and not is_compiling() and type(input) is Tensor and input.is_cpu:  # noqa: SIM102
+        if is_plain and not is_compiling() and type(input) is Tensor and input.is_cpu:
+            input = compact(input)
             if found := run_shortcut(self, self._settings(), input, hx):
                 return self._as_in_torch(found[0]) if self.batch_first else found[0], self._pack_states(found[1])
         if isinstance(input, Proxy):

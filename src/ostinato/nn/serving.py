@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
@@ -17,6 +18,8 @@ from ostinato.nn.lowering import sources_of
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Sequences
 from ostinato.spec.storage import network_text, network_with
+
+PLAIN_WEIGHTS = {Tensor, nn.Parameter}  # a subclass, such as for per-sample gradients, may have its own RNN operator
 
 
 def current_weights(module: nn.Module, names: Any) -> list[Any]:
@@ -63,12 +66,18 @@ def eager_schedule(
         obstacle = "resets" if sequences.lengths is None else "lengths"
     elif is_compiled and choice.name != "native":
         obstacle = operators.OBSTACLE
-    tensors, unseen = (*weights, x, *initial), ""
-    if (
-        x.is_cpu and choice.name == "auto" and not is_transformed
-    ):  # on a GPU these are refused, as too slow to pass unnoticed
-        if is_jit_tracing():
-            unseen = "TorchScript cannot record the kernels"
-        elif any(tensor is not None and lacks_memory(tensor) for tensor in tensors):
-            unseen = "the kernels cannot read a tensor subclass"
-    return schedule_of(network, sequences, x, initial, needs_gradients(tensors), choice, obstacle, unseen)
+    tensors = *weights, x, *initial
+    # On a GPU such calls are refused, since the other ways are too slow to pass unnoticed.
+    unseen = _hidden_from_kernels(tensors, weights) if x.is_cpu and choice.name == "auto" and not is_transformed else ""
+    trains = torch.is_grad_enabled() if unseen else needs_gradients(tensors)  # a subclass may refuse to say
+    return schedule_of(network, sequences, x, initial, trains, choice, obstacle, unseen)
+
+
+def _hidden_from_kernels(tensors: OptionalStates, weights: Sequence[Tensor]) -> str:
+    if is_jit_tracing():
+        return "TorchScript cannot record the kernels"
+    if not PLAIN_WEIGHTS.issuperset(map(type, weights)):
+        return "the weights are of a subclass of Tensor"
+    if any(tensor is not None and (lacks_memory(tensor) or tensor.layout != torch.strided) for tensor in tensors):
+        return "the kernels read only plain tensors"
+    return ""

@@ -7,19 +7,21 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from torch import Tensor, get_num_threads, is_grad_enabled, nn
+from torch import Tensor, get_num_threads, is_grad_enabled, nn, strided
 
 from ostinato.compat.dynamo import untraced
-from ostinato.compat.internals import TensorGuards, is_forward_mode
+from ostinato.compat.internals import TensorGuards, dispatch_mode_count, is_forward_mode
 from ostinato.engine import phases
 from ostinato.engine.call import Call
 from ostinato.engine.choice import current_choice
 from ostinato.nn.call_cache import MAX_SIGNATURES
 
+SMALL_INPUT = 2**16  # elements
+
 
 class Shortcut(NamedTuple):
     weights_among: Callable[..., Any]
-    matches: Callable[..., bool]  # types, sizes, strides and dispatch keys, which show autocast, modes and transforms
+    matches: Callable[..., bool]  # types, sizes, strides and dispatch keys, which show autocast and transforms
     replay: Callable[..., Any]
 
 
@@ -35,9 +37,15 @@ def _states(hx: Any) -> Any:
 
 
 @untraced
+def compact(x: Tensor) -> Tensor:
+    """A small slice, such as one step of a batch-first tensor, is copied at once so that its call can be cached."""
+    return x if x.is_contiguous() or x.numel() > SMALL_INPUT or x.layout != strided else x.contiguous()
+
+
+@untraced
 def run_shortcut(module: nn.Module, settings: Hashable, x: Tensor, hx: Any) -> Any:
     """What the forward phase returns, or None. `settings` are whatever else decides the call."""
-    if (shortcut := SHORTCUTS.get(_key(settings, x, hx))) is None or is_forward_mode():
+    if (shortcut := SHORTCUTS.get(_key(settings, x, hx))) is None or dispatch_mode_count() or is_forward_mode():
         return None
     try:
         tensors = x, *_states(hx), *shortcut.weights_among(module._parameters)

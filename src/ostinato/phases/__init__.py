@@ -7,11 +7,14 @@
 >>> weight_gradients = backward_weights(gradients.workspace)
 """
 
+import sys
+
 from ostinato.phases.batches import DataLayout
 from ostinato.phases.calls import DataGradients, Outputs, Reserve, Workspace, backward_data, backward_weights, forward
 from ostinato.phases.description import Description
 from ostinato.phases.flat import WeightLayout, flatten_weights, unflatten_weights
 from ostinato.phases.sizing import Bytes, bytes_needed
+from ostinato.spec import network
 
 __all__ = [
     "Bytes",
@@ -29,3 +32,7 @@ __all__ = [
     "forward",
     "unflatten_weights",
 ]
+
+# Where the pickles of release 0.1.0 look for `Description`, its network and `Bytes`.
+sys.modules.update({"ostinato.interop": sys.modules[__name__], "ostinato.network": network})
+sys.modules.update({f"ostinato.interop.{name}": sys.modules[__name__] for name in ("description", "sizing")})

@@ -57,6 +57,9 @@ class Description:
             object.__setattr__(self, "cell_clip", clip_bounds(self.cell_clip))
         self.network  # noqa: B018 (it checks the remaining options)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({field.name: state[field.name] for field in fields(self)})  # and not a stored network
+
     @classmethod
     def of(cls, module: nn.Module) -> "Description":
         """The description of an LSTM, GRU or RNN, whether ours or `torch.nn`'s."""

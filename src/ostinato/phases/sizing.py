@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from ostinato.backends.loop import LOOP
-from ostinato.compat.internals import DISPATCH_MODE_LOCK, DispatchMode
+from ostinato.compat.forking import DISPATCH_MODE_LOCK
+from ostinato.compat.internals import DispatchMode
 from ostinato.engine.checks import Lengths, checked_lengths
 from ostinato.engine.choice import current_choice
 from ostinato.engine.routing import route

@@ -102,8 +102,10 @@ def test_nothing_is_read_past_a_tensors_end():
     assert child.returncode == 0, child.stderr[-2000:]
 
 
-def test_a_weight_whose_memory_was_freed_is_refused():
+@pytest.mark.parametrize("offset", [0, 100])
+def test_a_weight_whose_memory_was_freed_is_refused(offset):
     module, x = ostinato.LSTM(3, 4), torch.randn(2, 1, 3)
+    module.bias_hh_l0.data = torch.randn(offset + 16)[offset:]
     with torch.no_grad():
         for _ in range(8):
             module(x)

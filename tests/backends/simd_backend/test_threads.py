@@ -82,16 +82,24 @@ def test_a_team_that_openmp_does_not_grant_runs_as_one_thread():
     run_child(f"import os; os.environ['OMP_THREAD_LIMIT'] = '1'\n{SET_UP}{check}")
 
 
-@pytest.mark.parametrize("before", ["module(x)", "torch.randn(999, 999).exp()"], ids=["after ours", "after PyTorch's"])
+BUSY = "threading.Thread(target=lambda: [module(x) for _ in range(8)]).start(); time.sleep({})"
+
+
+@pytest.mark.parametrize(
+    "before",
+    ["module(x)", "torch.randn(999, 999).exp()", BUSY.format(0.02), f"module(x); {BUSY.format(0.01)}"],
+    ids=["after ours", "after PyTorch's", "during a first call", "during a recording"],
+)
 def test_a_forked_child_does_not_wait_for_its_parents_threads(before):
     run_child(f"""{SET_UP}
-import signal
-torch.set_grad_enabled(False)
-module, x = ostinato.LSTM(64, 256), torch.randn(20, 16, 64)
+import signal, threading, time
+module, x = ostinato.LSTM(64, 256).requires_grad_(False), torch.randn(20, 16, 64)
+with ostinato.algorithm("native"):
+    wanted = module(x)[0]
 {before}
 if not (child := os.fork()):
     signal.alarm(60)
-    os._exit(0 if abs(module(x)[0].numpy()).max() < 1 else 1)
+    os._exit(0 if all(torch.allclose(module(x[:19])[0], wanted[:19], atol=1e-5) for _ in range(6)) else 1)
 assert os.waitpid(child, 0)[1] == 0
-assert module(x)[0].isfinite().all()
+torch.testing.assert_close(module(x)[0], wanted)
 """)

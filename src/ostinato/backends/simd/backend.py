@@ -20,7 +20,7 @@ from ostinato.backends.simd.gemm import multiply
 from ostinato.backends.simd.launcher import SimdScan
 from ostinato.backends.simd.plan import simd_plans
 from ostinato.backends.simd.rivalry import native_advantage
-from ostinato.backends.simd.threads import release_threads_before_forks, usable_cores
+from ostinato.backends.simd.threads import usable_cores
 from ostinato.cells import LSTM
 from ostinato.cells.tracing import trace
 from ostinato.spec.layer import Layer, Precision
@@ -60,12 +60,11 @@ class SimdBackend(Backend):
         return peak.peak_call(self.cpu, self.threads)
 
 
-def backends_of_this_cpu(may_have_lost_threads: bool) -> Callable[[torch.dtype, int], Backend | str]:
-    """A function of the dtype and of PyTorch's number of threads. A fork can lose OpenMP's pool, and then one runs."""
+def backends_of_this_cpu() -> Callable[[torch.dtype, int], Backend | str]:
+    """A function of the dtype and of PyTorch's number of threads."""
     llvm.check_jit_execution()
     trace(LSTM)  # so that whatever is missing raises here, and not in the middle of a call
-    cpu = this_cpu()
-    cores = 1 if may_have_lost_threads or not release_threads_before_forks() else usable_cores()
+    cpu, cores = this_cpu(), usable_cores()
 
     def backend_for(dtype: torch.dtype, threads: int) -> Backend | str:
         if dtype == torch.float16 and not cpu.has_float16:

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -18,14 +17,12 @@ from llvmlite import ir
 from ostinato.backends.simd.cpu import Cpu, computed_in
 from ostinato.backends.simd.language import code, vector_of
 from ostinato.backends.simd.memory import STORED
+from ostinato.compat.forking import COMPILING_LOCK
 
 ENTRY = "entry"
 CHECKSUM_BYTES = sha256().digest_size
 
-_COMPILING = threading.Lock()
 _engines: list[Any] = []  # they own the code
-# A child must not inherit the lock from a thread that it lacks.
-os.register_at_fork(before=_COMPILING.acquire, after_in_parent=_COMPILING.release, after_in_child=_COMPILING.release)
 
 
 def _machine_for(cpu: Cpu) -> Any:
@@ -54,7 +51,7 @@ def compiled(write: Callable[..., Any], cpu: Cpu, dtype: torch.dtype, *constants
     """The address of the function named ENTRY. The constants' repr must say all that the code depends on."""
     facts = _source_digest(), llvmlite.__version__, write.__name__, cpu, dtype, constants
     path = _cache_folder() / sha256(repr(facts).encode()).hexdigest()
-    with _COMPILING:
+    with COMPILING_LOCK:
         if (machine_code := _read(path)) is None:
             module, machine = optimised(write, cpu, dtype, *constants)
             _write(path, machine_code := machine.emit_object(module))

@@ -16,6 +16,7 @@ L2_BYTES_PER_CYCLE, L3_BYTES_PER_CYCLE, EXCHANGED_BYTES_PER_CYCLE, PACKED_BYTES_
 
 CACHED_GROUP, UNCACHED_GROUP = 24, 192  # the most sequences in a group, where the weights stay in L2 and where not
 MAX_IN_PLACE_ITEMS = 4
+COPY_PENALTY = 0.01
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class SimdPlan(Plan):
 def simd_plans(problem: Problem, cpu: Cpu, threads: int) -> Iterator[SimdPlan]:
     """A cell that reduces has all its units in one thread."""
     largest_team = 1 if problem.reduced_words else min(threads, ceil_div(problem.hidden_size, UNIT_GRAIN))
-    counts = sorted({threads, *(2**power for power in range(threads.bit_length()))})
-    for team in range(1, largest_team + 1):
+    counts = sorted({threads, *(4**power for power in range((threads.bit_length() + 1) // 2)), max(1, threads // 2)})
+    for team in sorted({min(threads // share, largest_team) for share in range(1, threads + 1)}):
         for teams in sorted({min(count // team, problem.directions * problem.batch) for count in counts} - {0}):
             size = CACHED_GROUP if _weight_bytes(problem) / team < cpu.l2_bytes / 2 else UNCACHED_GROUP
             side_by_side = teams // problem.directions if teams % problem.directions == 0 else teams
@@ -75,6 +76,8 @@ def _cycles(problem: Problem, cpu: Cpu, plan: SimdPlan) -> float:
     if plan.team > 1:
         exchanged = rows * (1 - share) * state_bytes * (problem.gates if problem.backward else 1)
         step += len(problem.stages) * BARRIER_CYCLES * plan.team**0.5 + exchanged / EXCHANGED_BYTES_PER_CYCLE
+    if uncached:  # each team has a copy of the weights, and the copies compete for L3 and for memory
+        step *= 1 + COPY_PENALTY * plan.teams
     loading = weights / (L2_BYTES_PER_CYCLE if plan.is_in_place else PACKED_BYTES_PER_CYCLE)
     loading *= ceil_div(problem.directions, plan.teams)
     return REGION_CYCLES * (plan.teams * plan.team > 1) + loading + tasks * problem.steps * step

@@ -36,7 +36,7 @@ def launch(
     if like.is_meta:
         return
     for tensor in tensors:
-        if tensor is not None and not tensor.data_ptr():
+        if tensor is not None and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize:
             raise UnsupportedError(f"the kernels cannot read a {type(tensor).__name__} that has no memory of its own")
     for tensor in (workspace, *fresh):
         if MADV_HUGEPAGE and tensor is not None and tensor.nbytes >= 2 * HUGE_PAGE_BYTES:

@@ -1,14 +1,12 @@
 """Running a kernel on PyTorch's own OpenMP threads. A second runtime would fight it for the cores."""
 
 import ctypes
-import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from llvmlite import ir
 
 from ostinato.backends.simd.compiler import ENTRY
@@ -30,33 +28,23 @@ from ostinato.backends.simd.language import (
     where,
 )
 from ostinato.backends.simd.memory import BYTE, Integers, pointer
+from ostinato.compat.forking import RELEASES_THREADS, TORCH_LIBRARY
 
 RUNTIME = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "sched_yield")
 FLAG_BYTES = 128  # neighbouring lines are fetched together
 SPINS = 200  # some microseconds; after them a waiting thread offers its core to the one that it waits for
 FLUSH_DENORMALS = 0x8040  # in MXCSR: as operands and as results, which take some x86 cores a hundred cycles each
-SOFT_PAUSE = 1
 STACK_BYTES = 2**15  # a workspace up to this size is not allocated
-
-# A library's symbols include those of the libraries that it needs.
-_library = ctypes.CDLL(torch._C.__file__)
 
 
 @cache
 def _runtime_addresses() -> list[int]:
-    return [ctypes.cast(getattr(_library, name, 0), ctypes.c_void_p).value or 0 for name in RUNTIME]
+    return [ctypes.cast(getattr(TORCH_LIBRARY, name, 0), ctypes.c_void_p).value or 0 for name in RUNTIME]
 
 
 def usable_cores() -> int:
     """More threads than these would only wait for each other. OpenMP counts them before it pins any thread."""
-    return _library.omp_get_num_procs() if hasattr(_library, RUNTIME[0]) else 1
-
-
-def release_threads_before_forks() -> bool:
-    """A child would wait for ever for its parent's pool. Released, it starts afresh on both sides."""
-    if pause := getattr(_library, "omp_pause_resource_all", None):
-        os.register_at_fork(before=lambda: pause(SOFT_PAUSE))
-    return pause is not None
+    return TORCH_LIBRARY.omp_get_num_procs() if RELEASES_THREADS and hasattr(TORCH_LIBRARY, RUNTIME[0]) else 1
 
 
 def launcher(

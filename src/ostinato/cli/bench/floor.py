@@ -41,9 +41,9 @@ def measure_ceilings() -> Ceilings:
 def measure_cpu_ceilings() -> Ceilings | None:
     """The float32 rate of multiply-adds in registers, on all of PyTorch's threads."""
     backend = backend_for(torch.device("cpu"), torch.float32, "simd", torch.get_num_threads())
-    if isinstance(backend, str):
+    if isinstance(backend, str) or not (peak := backend.peak_call()):
         return None
-    call, operations = backend.peak_call()  # type: ignore[attr-defined]
+    call, operations = peak
     return Ceilings(operations / min(time_eager(call, seconds=0.03) for _ in range(3)) / 1e9, 0.0, 0.0, is_cpu=True)
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 @cache
 def _source_digest() -> str:
     package = Path(__file__).parents[3]
-    patterns = "backends/triton/**/*.py", "backends/*.py", "spec/*.py"
+    patterns = "backends/triton/**/*.py", "backends/masks.py", "backends/problem.py", "spec/*.py"
     sources = sorted(path for pattern in patterns for path in package.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
