@@ -72,6 +72,7 @@ def test_one_thing_scaled_at_a_time(variant, style, failures):
             with torch.no_grad():
                 for tensor in (trial.x, *trial.initial, *trial.module.parameters()):
                     tensor.copy_(tensor.half())
+                trial.initial[0].copy_(trial.initial[0].bfloat16())  # the tag of `hopper grid` takes its last bit
                 for tensor in (scaled := tensors_of(trial, part)):
                     tensor.mul_(scale)
             if scaled:

@@ -12,7 +12,7 @@ from ostinato.backends.replay import RUNS_BEFORE_RECORDING
 from ostinato.backends.triton.mma.geometry import TILE_ROWS
 from ostinato.engine.choice import Choice
 from support.cases import Case, Trial, assert_identical
-from support.standard import BY_NAME, LONG_STACK, families_here, standard_case, watching_launches
+from support.standard import BY_NAME, LONG_STACK, families_here, on_cpu, standard_case, watching_launches
 
 CONTROL_PASSED = "the sound launch passed"
 
@@ -66,9 +66,10 @@ def run_out_of_memory():
     """Under rising limits, so that the error strikes at different allocations."""
     calls = [(standard_case(variant, "tf32"), variant.choice) for variant in families_here()]
     for case, choice in [*calls, (LONG_STACK, Choice())]:
-        # An output of 16 MB gets memory of its own, and not room that smaller tensors have left.
+        # An output of 16 MB gets memory of its own, if no tensor that stays has settled in a larger block.
+        torch.cuda.empty_cache()
         trial = Trial(replace(case, steps=2**22 // (case.batch * case.hidden_size)))
-        wanted, errors = trial.run(choice), 0
+        wanted, errors = on_cpu(trial.run(choice)), 0
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()
         torch.cuda.reset_peak_memory_stats()
@@ -82,7 +83,7 @@ def run_out_of_memory():
             except torch.OutOfMemoryError:
                 errors += 1
             torch.cuda.set_per_process_memory_fraction(1.0)
-            assert_identical(trial.run(choice), wanted)
+            assert_identical(on_cpu(trial.run(choice)), wanted)
         assert errors, f"{case} never ran out of memory"
 
 

@@ -56,7 +56,10 @@ def misses(results, baseline, expected, *, tf32):
 
 
 def assert_slices_accurate(trial, run, run_baseline):
-    """A near miss counts if it stays when the given gradients take other signs, as a loss of range does."""
+    """A near miss counts if it stays when the given gradients take other signs, as a loss of range does.
+
+    With TF32 the input does too, since a saturated gate's slope magnifies how forward happened to round its sum.
+    """
     lasting = None
     for draw in range(DRAWS):
         found = misses(run(), run_baseline(), trial.expected(), tf32=trial.case.tf32)
@@ -67,8 +70,8 @@ def assert_slices_accurate(trial, run, run_baseline):
         if not lasting:
             return
         generator = torch.Generator().manual_seed(draw)
-        for gradient in (trial.dy, *trial.final_gradients):
-            gradient *= (2 * torch.randint(2, gradient.shape, generator=generator) - 1).to(gradient)
+        for given in (trial.dy, *trial.final_gradients, *[trial.x] * trial.case.tf32):
+            given *= (2 * torch.randint(2, given.shape, generator=generator) - 1).to(given)
         trial.bind()
     worst = sorted(lasting.items(), key=lambda item: item[1][1] / item[1][0])[:4]
     lines = [f"{place}: {error:.1e}, allowed {bound:.1e}" for place, (error, bound) in worst]

@@ -28,6 +28,7 @@ ZERO, ONE = ctypes.pointer(ctypes.c_float(0)), ctypes.pointer(ctypes.c_float(1))
 
 # cuBLAS splits a weight gradient's long sum. With half this room, training took up to 19% longer on an H200.
 WORKSPACE_BYTES, WEIGHT_GRADIENT_WORKSPACE_BYTES = 2**20, 2**25
+SHORTEST_PART = 512  # of that sum, so that a small product gets a small workspace
 
 # cuBLAS is three times slower unless every row is a multiple of 16 bytes. Measured on an H200, in microseconds:
 GAIN_PER_MULTIPLY = {"tf32": 1.2e-8, "half": 0.7e-8, "exact": 0.0}
@@ -203,7 +204,8 @@ def _bind(
         return partial(_multiply_in_pytorch, out, left, right, transposes, accumulate)
     transpose_left, transpose_right = transposes
     (*batch, rows, width), depth = out.shape, left.shape[-2 if transpose_left else -1]
-    gpu, size = out.get_device(), WEIGHT_GRADIENT_WORKSPACE_BYTES if transpose_left else WORKSPACE_BYTES
+    parts = depth // SHORTEST_PART if transpose_left else 0
+    gpu, size = out.get_device(), min(WORKSPACE_BYTES + parts * 4 * out.numel(), WEIGHT_GRADIENT_WORKSPACE_BYTES)
 
     def layout(matrix: Tensor) -> tuple[int, ...]:
         spacing = [matrix.stride(0) if matrix.dim() == 3 else 0 for _ in batch]

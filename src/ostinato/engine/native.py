@@ -73,8 +73,8 @@ def _run_layers(
 ) -> Tensors:
     network, sequences, hx = call.schedule.network, call.sequences, states if len(states) > 1 else states[0]
     has_backward = call.schedule.trains
-    if has_backward and x.is_cpu and network.cell.name == "lstm" and not is_jit_tracing():
-        # oneDNN saves what it is given, and a view stays if a weight's `data` is replaced.
+    if has_backward and (x.is_cuda or network.cell.name == "lstm") and not is_jit_tracing():
+        # oneDNN and cuDNN save what they are given, and a view stays if a weight's `data` is replaced.
         weights = [weight.view_as(weight) if type(weight) is torch.nn.Parameter else weight for weight in weights]
     # cuDNN differentiates only in training mode, which differs from evaluation in nothing but dropout.
     trains = dropout > 0 or (has_backward and not x.is_cpu)

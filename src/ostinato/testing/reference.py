@@ -211,6 +211,10 @@ def _sigmoid(a: Array) -> Array:
     return np.where(a >= 0, 1, small) / (1 + small)
 
 
+def _tanh_slope(a: Array) -> Array:
+    return 4 * _sigmoid(2 * a) * _sigmoid(-2 * a)  # from |a| = 19 on, 1 - tanh(a)**2 is nothing but rounding
+
+
 def _clip(c: Array, bounds: tuple[float, float] | None, clamp_nan: bool) -> tuple[Array, Mask]:
     """The clipped value, and where a gradient passes (the bounds included, as in `torch.clamp`)."""
     if bounds is None:
@@ -230,11 +234,11 @@ def _lstm(
     squashed = np.tanh(c_new_read)
 
     def backward(dh: Array, dc: Array) -> tuple[Array, Array, float, Array]:
-        dc = dc + np.where(c_new_passes, dh * o * (1 - squashed**2), 0)
-        d_i = dc * g * i * (1 - i)
-        d_f = dc * c_read * f * (1 - f)
-        d_g = dc * i * (1 - g**2)
-        d_o = dh * squashed * o * (1 - o)
+        dc = dc + np.where(c_new_passes, dh * o * _tanh_slope(c_new_read), 0)
+        d_i = dc * g * i * _sigmoid(-a_i)
+        d_f = dc * c_read * f * _sigmoid(-a_f)
+        d_g = dc * i * _tanh_slope(a_g)
+        d_o = dh * squashed * o * _sigmoid(-a_o)
         d_gates = np.concatenate([d_i, d_f, d_g, d_o], axis=1)
         return d_gates, d_gates, 0.0, np.where(c_passes, dc * f, 0)
 
@@ -244,23 +248,23 @@ def _lstm(
 def _gru(from_x: Array, from_h: Array, h: Array, c: Array) -> tuple[Array, Array, CellBackward]:
     x_r, x_z, x_n = np.split(from_x, 3, axis=1)
     h_r, h_z, h_n = np.split(from_h, 3, axis=1)
-    r, z = _sigmoid(x_r + h_r), _sigmoid(x_z + h_z)
+    r, z, not_z = _sigmoid(x_r + h_r), _sigmoid(x_z + h_z), _sigmoid(-x_z - h_z)
     n = np.tanh(x_n + r * h_n)
 
     def backward(dh: Array, dc: Array) -> tuple[Array, Array, Array, Array]:
-        d_n = dh * (1 - z) * (1 - n**2)
-        d_z = dh * (h - n) * z * (1 - z)
-        d_r = d_n * h_n * r * (1 - r)
+        d_n = dh * not_z * _tanh_slope(x_n + r * h_n)
+        d_z = dh * (h - n) * z * not_z
+        d_r = d_n * h_n * r * _sigmoid(-x_r - h_r)
         return np.concatenate([d_r, d_z, d_n], axis=1), np.concatenate([d_r, d_z, d_n * r], axis=1), dh * z, dc
 
-    return (1 - z) * n + z * h, c, backward
+    return not_z * n + z * h, c, backward
 
 
 def _tanh(from_x: Array, from_h: Array, h: Array, c: Array) -> tuple[Array, Array, CellBackward]:
     h_new = np.tanh(from_x + from_h)
 
     def backward(dh: Array, dc: Array) -> tuple[Array, Array, float, Array]:
-        d_sum = dh * (1 - h_new**2)
+        d_sum = dh * _tanh_slope(from_x + from_h)
         return d_sum, d_sum, 0.0, dc
 
     return h_new, c, backward
