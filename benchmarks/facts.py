@@ -16,11 +16,15 @@ class PretendedDriver(Driver):
 
     def __init__(self, on_load: Callable[..., Any]) -> None:
         self.on_load, self.current_stream = on_load, 0
+        self.prepared: list[Any] = []
 
     def stream(self, gpu: int) -> int:
         return self.current_stream
 
     stream_identity = stream
+
+    def prepare(self, kernel: Any, arguments: tuple[Any, ...]) -> None:
+        self.prepared.append(kernel)
 
     def load(self, kernel: Any, arguments: tuple[Any, ...]) -> Loaded:
         return Loaded(self.on_load(kernel, arguments) or (lambda *given: None), (), kernel.device.processors, None)

@@ -11,6 +11,7 @@ from ostinato.nn.explain import explain
 from ostinato.nn.modules import GRU, LSTM, RNN
 from ostinato.nn.recurrent import Recurrent
 from ostinato.phases.flat import load_flat, to_flat
+from ostinato.takeover.switch import disable, enable
 
 __version__ = "0.2.0"
 
@@ -29,6 +30,8 @@ __all__ = [
     "algorithm",
     "cell",
     "cells",
+    "disable",
+    "enable",
     "explain",
     "load_flat",
     "phases",

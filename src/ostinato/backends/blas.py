@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from math import prod
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from ostinato.backends.gemm import ColumnSum, Form, Gemm
 from ostinato.backends.replay import Fresh, bind_addresses
 from ostinato.compat.internals import allows_tf32, current_stream
 from ostinato.spec.layer import Precision
-from ostinato.spec.sizes import rounded_up
+from ostinato.spec.sizes import planned_rows, rounded_up
 
 # From cuBLAS's library_types.h and cublas_api.h.
 DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
@@ -127,7 +128,8 @@ def matmul(
     accumulate: bool = False,
 ) -> None:
     """`out = left @ right`, or `+=`, for matrices whose rows are contiguous. `out` and `left` may be batches."""
-    multiplies = out.numel() * left.shape[-2 if transpose_left else -1]
+    sizes = out.numel() // out.shape[-1], out.shape[-1], left.shape[-2 if transpose_left else -1]
+    multiplies = prod(Form(transpose_left, transpose_right).planned(*sizes))
     if not (transpose_left or transpose_right) and _repays_transposing(right, precision, multiplies):
         right, transpose_right = right.T.contiguous(), True
     if precision == "tf32" and transpose_left and out.dim() == 2 and _repays_turning(out, multiplies):
@@ -183,7 +185,8 @@ def _worthwhile_pads(
         pad = (0, missing[column_axis], 0, missing.get(row_axis, 0))
         is_unfit = any(pad) or matrix.data_ptr() % 16 or matrix.stride(0) % multiple
         pads.append(pad if is_unfit else None)
-        cost += COST_PER_COPY + matrix.nbytes * COST_PER_COPIED_BYTE if is_unfit else 0
+        size = planned_rows(len(matrix)) * matrix.shape[1] * matrix.itemsize
+        cost += COST_PER_COPY + size * COST_PER_COPIED_BYTE if is_unfit else 0
     return pads if 0 < cost < gain else None
 
 
@@ -200,11 +203,13 @@ def _multiply_in_pytorch(
 def _bind(
     out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
 ) -> Callable[[], None]:
+    if out.is_meta:  # a rehearsal
+        return lambda: None
     if not (out.is_cuda and out.dtype in DATA_TYPES and _has_cublas()):
         return partial(_multiply_in_pytorch, out, left, right, transposes, accumulate)
     transpose_left, transpose_right = transposes
     (*batch, rows, width), depth = out.shape, left.shape[-2 if transpose_left else -1]
-    parts = depth // SHORTEST_PART if transpose_left else 0
+    parts = planned_rows(depth) // SHORTEST_PART if transpose_left else 0
     gpu, size = out.get_device(), min(WORKSPACE_BYTES + parts * 4 * out.numel(), WEIGHT_GRADIENT_WORKSPACE_BYTES)
 
     def layout(matrix: Tensor) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ostinato.spec.sequences import Rows
+from ostinato.spec.sizes import planned_rows
 
 
 class Form(NamedTuple):
@@ -14,6 +15,10 @@ class Form(NamedTuple):
     def row_lengths(self, height: int, width: int, depth: int) -> tuple[int, int]:
         """Of the two factors as they lie in memory."""
         return height if self.transposes_left else depth, depth if self.transposes_right else width
+
+    def planned(self, height: int, width: int, depth: int) -> tuple[int, int, int]:
+        """With the size that counts the batch's rows rounded up."""
+        return (height, width, planned_rows(depth)) if self.transposes_left else (planned_rows(height), width, depth)
 
 
 INPUT_PRODUCT, INPUT_GRADIENT, WEIGHT_GRADIENT = Form(False, True), Form(False, False), Form(True, False)
@@ -31,6 +36,9 @@ class Gemm(NamedTuple):
         """Height, width and depth."""
         height = self.rows.runs * self.rows.length if self.rows else self.out.shape[0]
         return height, self.out.shape[1], self.rights[0].shape[form.transposes_right]
+
+    def planned_sizes(self, form: Form) -> tuple[int, int, int]:
+        return form.planned(*self.sizes(form))
 
 
 class ColumnSum(NamedTuple):

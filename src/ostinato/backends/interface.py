@@ -79,6 +79,8 @@ class Backend(ABC):
     """A hashable value. Equal back ends share their plans."""
 
     replays: ClassVar[bool] = False  # whether `replay` can record all that it does
+    resizes_replays: ClassVar[bool] = False  # whether it keeps the rule of `resizing`
+    compilation_handicap: ClassVar[float] = 1.0  # how much faster a plan must be, to be worth one more compilation
 
     @abstractmethod
     def precision(self, dtype: torch.dtype, where: torch.device) -> Precision: ...
@@ -108,7 +110,9 @@ class Backend(ABC):
         """In how many chunks of time a stack's layers should overlap, or 0."""
         return 0
 
-    def yields_to_native(self, network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool) -> str:
+    def yields_to_native(
+        self, network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool, is_cell: bool
+    ) -> str:
         """Why PyTorch's operator should be faster for a call that it can express, or an empty string."""
         return ""
 

@@ -33,13 +33,14 @@ class Dropout(NamedTuple):
 
     probability: float
     seed: Tensor
-    coordinates: tuple[Tensor, Tensor]  # each row's step, and its sequence's place in the caller's batch
+    sequences: Sequences
 
-    @classmethod
-    def over(cls, sequences: Sequences, probability: float, seed: Tensor) -> "Dropout":
-        step, sequence = sequences.coordinates(seed.device)
-        caller_rows = sequences.caller_rows
-        return cls(probability, seed, (step, sequence if caller_rows is None else caller_rows[sequence]))
+    @property
+    def coordinates(self) -> tuple[Tensor, Tensor]:
+        """Each row's step, and its sequence's place in the caller's batch."""
+        step, sequence = self.sequences.coordinates(self.seed.device)
+        caller_rows = self.sequences.caller_rows
+        return step, sequence if caller_rows is None else caller_rows[sequence]
 
     @staticmethod
     def draw_seed(where: torch.device) -> Tensor:

@@ -42,6 +42,30 @@ class Replay(NamedTuple):
     run: Any  # returns NotImplemented for arguments unlike the recorded ones
     accepts: Any  # whether it would not
     run_unchecked: Any  # takes the tensors alone, from a caller that knows them to be alike
+    kind: object
+
+
+class Recording(NamedTuple):
+    """Python source, in parts."""
+
+    guards: str
+    body: list[str]
+    tensors: list[str]  # the variables of those that are given
+    have_memory: str
+    constants: dict[str, Any]
+    is_tied_to_length: bool
+
+    def source(self, leading: str = "") -> str:
+        head = f"def run({leading}*arguments):", f"if not ({self.guards}): return NotImplemented"
+        return "\n    ".join([*head, *self.body])
+
+    def compiled(self, kind: object) -> Replay:
+        unchecked = f"def run_unchecked({', '.join(self.tensors)}):", f"if not ({self.have_memory}): return None"
+        accepts = f"def accepts(*arguments): return {self.guards}"
+        exec(
+            "\n".join([self.source(), "\n    ".join([*unchecked, *self.body]), accepts]), scope := dict(self.constants)
+        )
+        return Replay(scope["run"], scope["accepts"], scope["run_unchecked"], kind)
 
 
 class Recorder(DispatchMode):
@@ -54,15 +78,19 @@ class Recorder(DispatchMode):
         self.fresh: dict[Any, tuple[str, str]] = {}  # each one's variable and call
         self.lines: list[str] = []
         self.last_uses: dict[str, int] = {}
-        self.is_faithful = True
+        self.is_faithful, self.is_tied_to_length = True, False
 
     def adopt(self, value: Any, path: str) -> Any:
-        """An argument with a new alias for each tensor, since two that are one tensor now may differ later."""
+        """An argument with a new alias for each tensor, since two that are one tensor now may differ later.
+
+        Any object but a tensor or a number is the caller's to tell apart.
+        """
         if isinstance(value, (tuple, list)):
             self.guards.append(f"{path} is not None and len({path}) == {len(value)}")
-            return _rebuilt(value, [self.adopt(item, f"{path}[{index}]") for index, item in enumerate(value)])
+            return rebuilt(value, [self.adopt(item, f"{path}[{index}]") for index, item in enumerate(value)])
         if not isinstance(value, Tensor):
-            self.guards.append(f"{path} is None" if value is None else f"{path} == {self._constant(value)}")
+            if value is None or isinstance(value, (int, float)):
+                self.guards.append(f"{path} is None" if value is None else f"{path} == {self._constant(value)}")
             return value
         alias, variable = value.detach(), f"given{len(self.originals)}"
         self.origins[alias] = _Origin(variable)
@@ -74,7 +102,7 @@ class Recorder(DispatchMode):
     def restore(self, value: Any) -> Any:
         """A result with the caller's own tensors in place of their aliases."""
         if isinstance(value, (tuple, list)):
-            return _rebuilt(value, [self.restore(item) for item in value])
+            return rebuilt(value, [self.restore(item) for item in value])
         return self.originals.get(value, value) if isinstance(value, Tensor) else value
 
     def note(self, function: Callable[..., Any], arguments: tuple[Any, ...], by_address: bool = True) -> None:
@@ -116,7 +144,7 @@ class Recorder(DispatchMode):
         self.lines.append(f"{', '.join(variables)} = {call}{addresses}")
         return result
 
-    def finish(self, result: Any) -> Replay | None:
+    def finish(self, result: Any) -> Recording | None:
         returned = self._source(result, self._tensor)
         if not self.is_faithful or len(self.lines) > MAX_LINES:
             return None
@@ -127,13 +155,7 @@ class Recorder(DispatchMode):
             *self._freeing_lines(),
             f"return {returned}",
         ]
-        for head in (
-            ("def run(*arguments):", f"if not ({' and '.join(self.guards)}): return NotImplemented"),
-            (f"def run_unchecked({', '.join(given)}):", f"if not ({addresses}): return None"),
-        ):
-            exec("\n    ".join([*head, *body]), self.constants)
-        exec(f"def accepts(*arguments): return {' and '.join(self.guards)}", self.constants)
-        return Replay(*map(self.constants.get, Replay._fields))
+        return Recording(" and ".join(self.guards), body, given, addresses, self.constants, self.is_tied_to_length)
 
     def _freeing_lines(self) -> Iterator[str]:
         for number, line in enumerate(self.lines):
@@ -194,12 +216,31 @@ def _is_plain_view(view: Tensor, base: Tensor) -> bool:
     return view.dtype == base.dtype and view.untyped_storage().data_ptr() == base.untyped_storage().data_ptr()
 
 
-def _rebuilt(like: Any, items: list[Any]) -> Any:
+def rebuilt(like: Any, items: list[Any]) -> Any:
     return like._make(items) if hasattr(like, "_make") else list(items) if isinstance(like, list) else tuple(items)
 
 
 _recorder: ContextVar[Recorder | None] = ContextVar("ostinato_recorder", default=None)
 current_recorder = _recorder.get
+
+
+def tie_to_length() -> None:
+    """For code that computes with the exact number of rows: see `resizing`."""
+    if recorder := current_recorder():
+        recorder.is_tied_to_length = True
+
+
+def record(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Recording | None]:
+    """The function's result too."""
+    recorder = Recorder()
+    aliases = recorder.adopt(arguments, "arguments")
+    token = _recorder.set(recorder)
+    try:
+        with DISPATCH_MODE_LOCK, recorder:
+            result = function(*aliases)
+    finally:
+        _recorder.reset(token)
+    return recorder.restore(result), recorder.finish(result)
 
 
 def _resolved(value: Any) -> Any:
@@ -242,7 +283,7 @@ class Replays:
     def run(self, function: Callable[..., Any], *arguments: Any, kind: object = None) -> Any:
         """`kind` is what may differ in every call. Only one that has come several times running is recorded."""
         for replay in self.replays:
-            if (result := replay.run(*arguments)) is not NotImplemented:
+            if replay.kind == kind and (result := replay.run(*arguments)) is not NotImplemented:
                 return result
         before, self.last_run = self.last_run, next(_plain_runs)
         weight = 1 if self.last_run - before <= NEARBY_RUNS else SCATTERED_WEIGHT
@@ -253,16 +294,9 @@ class Replays:
         if self.plain_runs <= RUNS_BEFORE_RECORDING or self.recordings >= MAX_REPLAYS:
             return function(*arguments)
         self.plain_runs, self.recordings = 0, self.recordings + 1
-        recorder = Recorder()
-        aliases = recorder.adopt(arguments, "arguments")
-        token = _recorder.set(recorder)
-        try:
-            with DISPATCH_MODE_LOCK, recorder:
-                result = function(*aliases)
-        finally:
-            _recorder.reset(token)
-        if recorded := recorder.finish(result):
-            self.replays.append(recorded)
+        result, recording = record(function, arguments)
+        if recording:
+            self.replays.append(recording.compiled(kind))
         else:
             self.recordings = MAX_REPLAYS
-        return recorder.restore(result)
+        return result

@@ -9,6 +9,7 @@ from ostinato import __version__
 from ostinato.cli.bench import command as bench
 from ostinato.cli.driver import command as driver
 from ostinato.cli.driver import replay
+from ostinato.cli.run import command as run
 from ostinato.cli.usage import Parser, UsageError
 
 BROKEN_PIPE = 141  # what a shell reports for a program that SIGPIPE ends
@@ -30,7 +31,7 @@ def _run(arguments: Sequence[str]) -> int:
     parser = Parser(prog="ostinato", description="Recurrent networks for PyTorch on persistent GPU kernels.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (bench, driver, replay):
+    for command in (run, bench, driver, replay):
         command.register(commands)
     options = parser.parse_args(arguments, argparse.Namespace(arguments=arguments))
     try:

@@ -56,7 +56,8 @@ _dispatch_mode = _find("torch._C:_get_dispatch_mode", lambda key: True)
 _SYMBOLIC_MODES = [_find(f"torch._C:_TorchDispatchModeKey.{key}") for key in ("FAKE", "PROXY")]
 
 _is_included = _find("torch._C:_dispatch_tls_is_dispatch_key_included", lambda key: False)
-_PRE_DISPATCH, _VMAP_MODE = map(_find("torch._C:_parse_dispatch_key", str), ("PreDispatch", "VmapMode"))
+_KEYS = ("PreDispatch", "VmapMode", "PythonDispatcher")
+_PRE_DISPATCH, _VMAP_MODE, _PYTHON_DISPATCHER = map(_find("torch._C:_parse_dispatch_key", str), _KEYS)
 
 # Without these, a transform's tensors and fake ones are refused when a kernel asks for their address.
 _are_transforms_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
@@ -146,3 +147,23 @@ def is_symbolic(x: Any) -> bool:
 def is_backward_followed() -> bool:
     """By a transform, a tracer or `is_grads_batched`, which the forward pass may not have been."""
     return is_transformed() or is_symbolic(None) or _is_included(_VMAP_MODE)
+
+
+def forget_dispatch(operator: Any) -> None:
+    """The dispatcher that tracers use remembers where each key led."""
+    getattr(operator, "_dispatch_cache", {}).clear()
+
+
+def pytorchs_own(operator: Any, *arguments: Any) -> Any:
+    """Call an operator as PyTorch composes it of others, whatever has been registered over that."""
+    if _is_included(_PYTHON_DISPATCHER):  # which prefers a decomposition in Python
+        return operator.decompose(*arguments)
+    return operator._op_dk(_COMPOSITE, *arguments)
+
+
+if not (_COMPOSITE := _find("torch._C:DispatchKey.CompositeImplicitAutograd")) or not hasattr(
+    torch.ops.aten.lstm.input, "_op_dk"
+):
+
+    def pytorchs_own(operator: Any, *arguments: Any) -> Any:
+        return operator.decompose(*arguments)

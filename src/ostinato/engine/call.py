@@ -9,9 +9,11 @@ from torch import Tensor
 from ostinato.backends.interface import Backend
 from ostinato.backends.loop import LOOP
 from ostinato.backends.masks import Dropout
+from ostinato.compat.internals import allows_tf32
 from ostinato.engine.choice import AUTOMATIC, Choice
 from ostinato.engine.routing import Route, route
 from ostinato.engine.schedule import Schedule, schedule_for
+from ostinato.engine.segments import needs_segments
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Rows, Sequences
 
@@ -34,7 +36,7 @@ class Call(NamedTuple):
         return bool(self.dropout or self.schedule.network.cell.masks)
 
     def seeded(self, seed: Tensor | None) -> "Call":
-        return self if seed is None else self._replace(masks=Dropout.over(self.sequences, self.dropout, seed))
+        return self if seed is None else self._replace(masks=Dropout(self.dropout, seed, self.sequences))
 
     def dropped(self, data: Tensor, layer: int, backend: Backend, rows: Rows | None = None) -> Tensor:
         """A layer's output or its gradient, after any dropout. That may overwrite it."""
@@ -60,17 +62,19 @@ def schedule_of(
     choice: Choice,
     obstacle: str,
     kernel_obstacle: str = "",
+    is_cell: bool = False,
 ) -> Schedule:
     """`obstacle` says what keeps PyTorch's operator from the call, if anything."""
     chosen = route(choice, x.device, x.dtype, obstacle, torch.get_num_threads(), kernel_obstacle)
     sizes, variant = (sequences.steps, sequences.batch), (sequences.resets is None, initial[0] is None)
-    if (
-        choice == AUTOMATIC
-        and not obstacle
-        and (reason := chosen.backend.yields_to_native(network, x.dtype, *sizes, trains))
-    ):
-        chosen = Route(LOOP, reason, is_native=True)
+    if choice == AUTOMATIC and not (obstacle or needs_segments(network, sequences)):
+        reason = chosen.backend.yields_to_native(network, x.dtype, *sizes, trains, is_cell)
+        if is_cell and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            reason = "under autocast PyTorch's cell casts its weights once for all steps"
+        chosen = Route(LOOP, reason, is_native=True) if reason else chosen
     precision = chosen.backend.precision(x.dtype, x.device)
+    if is_cell and precision == "tf32" and not allows_tf32("matmul"):  # PyTorch's cells follow that switch
+        precision = "exact"
     return schedule_for(network, x.dtype, precision, *sizes, sequences.layout, trains, chosen, choice, variant)
 
 

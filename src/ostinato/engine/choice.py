@@ -25,6 +25,7 @@ class Choice(NamedTuple):
 
 
 AUTOMATIC = Choice()
+HANDED_BACK = Choice("native")  # this very object, while the engine calls PyTorch's operator
 
 
 class _Setting(threading.local):
@@ -58,4 +59,4 @@ def algorithm(name: str, *, portable: bool = False) -> Any:
     """
     if name not in ALGORITHMS:
         raise ValueError(f"unknown algorithm {name!r}; choose one of {', '.join(map(repr, ALGORITHMS))}")
-    return chosen(Choice(name, portable))
+    return chosen(AUTOMATIC if (choice := Choice(name, portable)) == AUTOMATIC else choice)

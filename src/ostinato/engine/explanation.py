@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ostinato.backends.interface import Plan
@@ -45,7 +44,7 @@ class Explanation:
 def explain_call(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> Explanation:
     if call.schedule.backend != LOOP and call.sequences.batch:
         with running_on(x):
-            _rehearse(call, x, initial, weights)
+            phases.rehearse(call, x, initial, weights)
     return explain_schedule(call.schedule, x.new_empty(0))
 
 
@@ -64,17 +63,3 @@ def explain_schedule(schedule: Schedule, like: Tensor) -> Explanation:
     plans = [own.plans(network.num_layers, route.backend.context(like)) for own in passes.values()]
     overlaps = [f"; {name}, the layers overlap in {own.chunks} chunks" for name, own in passes.items() if own.chunks]
     return Explanation(plans[0][0].algorithm, route.reason + "".join(overlaps), call, *plans)
-
-
-def _rehearse(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> None:
-    """Go through the phases on the meta device. That compiles each plan, and drops those that do not fit."""
-
-    def blank(tensor: Tensor) -> Tensor:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-    weights = [*map(blank, weights)]
-    y, final, saved = phases.forward(call, blank(x), [None if own is None else blank(own) for own in initial], weights)
-    if call.schedule.trains:
-        wants_initial = [state is not None and state.requires_grad for state in initial]
-        given = final if y is None or call.schedule.network.all_states else [None] * len(final)
-        phases.backward_data(call, saved, weights, y, given, False, wants_initial)

@@ -5,23 +5,26 @@ Every tensor is contiguous and on the current device. Data may have any shape wh
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from ostinato.backends.ahead import offered_rehearsal
 from ostinato.backends.blas import pytorch_would_round
 from ostinato.backends.gemm import WEIGHT_GRADIENT, ColumnSum, Gemm
 from ostinato.backends.interface import Scan, ScanArgs
 from ostinato.backends.loop import LOOP
 from ostinato.backends.loop.scan import LoopScan
+from ostinato.backends.replay import rebuilt
 from ostinato.compat.internals import dispatch_mode_count
 from ostinato.engine import wavefront
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.products import room_for_gradients, weight_gradients, write_input_gradient, write_input_products
 from ostinato.errors import NotResidentError
 from ostinato.spec.network import Network, Weights
+from ostinato.spec.sizes import planned_rows
 
 Phase = TypeVar("Phase", bound=Callable[..., Any])
 
@@ -36,16 +39,52 @@ def _replayed(phase: Phase) -> Phase:
         # A dispatch mode, such as selective checkpointing, expects the same operations on every run.
         if not own.is_replayed or like.is_meta or dispatch_mode_count():
             return phase(call, data, *arguments)
-        key = phase, like.get_device(), schedule.backend.context(like)
+        key, sequences = (phase, like.get_device(), schedule.backend.context(like)), call.sequences
+        results, replays, rows = NotImplemented, schedule.replays[key], sequences.rows
         try:
-            results = schedule.replays[key].run(phase, call, data, *arguments, kind=call.sequences.host_offsets)
+            if own.resizing is not None and (sequences.host_offsets or not replays.replays):
+                results = own.resizing[key, planned_rows(rows)].run(
+                    phase, rows, sequences.steps, call, data, *arguments
+                )
+            if results is NotImplemented:
+                kind = sequences.host_offsets and (sequences.host_offsets if own.chunks else rows)
+                results = replays.run(phase, call, data, *arguments, kind=kind)
         except NotResidentError:  # in a smaller context; the first scan was refused, so no record is overwritten
             return phase(call, data, *arguments)
         if schedule.backend.context(like) != key[-1]:  # a recording would have that context's plans
             schedule.replays.pop(key, None)
+            (own.resizing or {}).clear()
         return results
 
     return cast(Phase, run)
+
+
+def _offering_rehearsal(phase: Phase) -> Phase:
+    @wraps(phase)
+    def run(*arguments: Any) -> Any:
+        token = offered_rehearsal.set(partial(rehearse, *arguments))
+        try:
+            return phase(*arguments)
+        finally:
+            offered_rehearsal.reset(token)
+
+    return cast(Phase, run)
+
+
+def rehearse(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> None:
+    """Go through the phases on the meta device. That compiles each plan, and drops those that do not fit."""
+    wanted = [tensor is not None and tensor.requires_grad for tensor in (x, *initial)] + [True] * len(weights)
+    call, x, initial, weights = _on_meta_device((call, x, initial, weights))
+    y, final, saved = forward(call, x, initial, weights)
+    if call.schedule.trains:
+        given = final if y is None or call.schedule.network.all_states else [None] * len(final)
+        backward(call, saved, weights, (y, *given), wanted, True)
+
+
+def _on_meta_device(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return rebuilt(value, [*map(_on_meta_device, value)])
+    return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, Tensor) else value
 
 
 def _new_states(call: Call, like: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -54,6 +93,7 @@ def _new_states(call: Call, like: Tensor, wanted: Sequence[bool]) -> list[Tensor
 
 
 @_replayed
+@_offering_rehearsal
 def forward(
     call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]
 ) -> tuple[Tensor | None, list[Tensor | None], Any]:

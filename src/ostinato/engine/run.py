@@ -25,8 +25,8 @@ def running_on(x: Tensor) -> Iterator[None]:
 
 def run(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> Sequence[Any]:
     """The output and then the final states."""
-    if call.schedule.route.is_native:
-        return run_native(call, x, initial, weights)
+    if call.schedule.route.is_native and (results := run_native(call, x, initial, weights)):
+        return results
     if x.is_cuda and x.get_device() != current_gpu():
         with torch.cuda.device(x.device):
             return run(call, x, initial, weights)
@@ -39,8 +39,8 @@ def run(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor
 
 def run_addressable(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> Sequence[Any]:
     """`run`, for addressable tensors on the current device and with autocast off."""
-    if call.schedule.route.is_native:
-        return run_native(call, x, initial, weights)
+    if call.schedule.route.is_native and (results := run_native(call, x, initial, weights)):
+        return results
     if call.is_random:
         call = call.seeded(Dropout.draw_seed(x.device))
     if call.schedule.trains:

@@ -6,7 +6,7 @@ Autograd notices none of that, and kernels and replays read by address.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import prod
 from operator import attrgetter
 from typing import Any
@@ -56,10 +56,14 @@ def result_shapes(
 ) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
     """Of y and the final states, and of the upper layers' inputs and the records."""
     output, layers = (*rows, network.output_size), network.num_layers
-    # All layers share the layout of their records.
-    layer = Layer(network.step, 0, network.directions, dtype, "exact")
-    record = (prod(rows), network.directions, layer.record.pitch)
+    record = (prod(rows), network.directions, _record_pitch(network, dtype))
     return network.result_shapes(rows, state_shape), [output] * (layers - 1) + [record] * layers
+
+
+@cache
+def _record_pitch(network: Network, dtype: torch.dtype) -> int:
+    """All layers share the layout of their records."""
+    return Layer(network.step, 0, network.directions, dtype, "exact").record.pitch
 
 
 def readable(tensors: Sequence[Any], forms: Sequence[Any] | None = None) -> list[Any]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ostinato.backends.interface import Backend, Plan, Scan
 from ostinato.backends.problem import FEW_STEPS, Problem
 from ostinato.backends.replay import MAX_LINES, Replays
+from ostinato.backends.resizing import ResizingReplays
 from ostinato.engine.choice import Choice
 from ostinato.engine.routing import Route
 from ostinato.errors import DoesNotFitError, NotResidentError, UnsupportedError
@@ -27,11 +28,15 @@ class Candidates:
     One that does not fit once compiled is dropped. One that a context refuses is dropped for that context alone.
     """
 
-    def __init__(self, layer: Layer, problem: Problem, backend: Backend, choice: Choice) -> None:
+    def __init__(self, layer: Layer, problem: Problem, backend: Backend, choice: Choice, beside: Plan | None) -> None:
+        """`beside` is a plan of the same call, whose kernel is compiled anyway."""
         self.layer, self.problem, self.backend, self.choice = layer, problem, backend, choice
         where = "in blocks that can reduce across the units" if problem.reduced_words else "on the chip"
         self._by_context: dict[Hashable, tuple[list[Plan], Scan]] = {}
         allowed = [plan for plan in backend.plans(problem) if choice.allows(problem, plan)]
+        same = next((plan for plan in allowed if plan == beside), None)
+        if same and same.microseconds < backend.compilation_handicap * allowed[0].microseconds:
+            allowed.sort(key=lambda plan: plan is not same)
         self._keep(None, allowed, f"its recurrent weights do not fit {where}")
 
     def _in(self, context: Hashable) -> tuple[list[Plan], Scan]:
@@ -39,6 +44,10 @@ class Candidates:
 
     def best(self, context: Hashable = None) -> Plan:
         return self._in(context)[0][0]
+
+    @property
+    def fuses_input(self) -> bool:
+        return self._in(None)[1].fuses_input
 
     def run(self, like: Tensor, action: Callable[..., Result], *arguments: Any) -> Result:
         """`action(scan, *arguments)` with the first scan that fits. One that does not has written no result."""
@@ -69,6 +78,7 @@ class Pass(NamedTuple):
     candidates: list[Candidates]  # for each layer, or for all together if they overlap
     chunks: int  # of time, if they overlap
     is_replayed: bool
+    resizing: defaultdict[Hashable, ResizingReplays] | None  # shared with the schedules of similar lengths
 
     def plans(self, layers: int, context: Hashable = None) -> tuple[Plan, ...]:
         return tuple(own.best(context) for own in self.candidates) * (layers if self.chunks else 1)
@@ -116,6 +126,8 @@ class Schedule:
     def _pass(self, backward: bool) -> Pass:
         network, chunks = self.network, 0
         candidates = [self._candidates(layer, self._problem(layer, backward)) for layer in self.layers]
+        if not backward and network.num_layers > 1 and not candidates[1].fuses_input:
+            candidates[0] = self._candidates(self.layers[0], candidates[0].problem, candidates[1].best())
         is_plain = not (network.bidirectional or network.reverse or network.all_states or network.step.cell.masks)
         if network.num_layers > 1 and is_plain:
             layer = replace(self.layers[0], input_size=0, directions=network.num_layers, stacked=True)
@@ -129,10 +141,12 @@ class Schedule:
                 )
             candidates, chunks = ([self._candidates(layer, problem)], chunks) if chunks > 1 else (candidates, 0)
         launches = self.steps * sum(own.best().launches_a_step(own.problem.directions) for own in candidates)
-        return Pass(candidates, chunks, self.backend.replays and launches <= MAX_LINES)
+        resizes = self.backend.resizes_replays and self.steps > FEW_STEPS and not (chunks or launches)
+        resizing = _resizing_replays(network, self.trains, *candidates) if resizes else None
+        return Pass(candidates, chunks, self.backend.replays and launches <= MAX_LINES, resizing)
 
-    def _candidates(self, layer: Layer, problem: Problem) -> Candidates:
-        return _shared_candidates((self.layout, self.variant), layer, problem, self.backend, self.choice)
+    def _candidates(self, layer: Layer, problem: Problem, beside: Plan | None = None) -> Candidates:
+        return _shared_candidates((self.layout, self.variant), layer, problem, self.backend, self.choice, beside)
 
     def _problem(self, layer: Layer, backward: bool) -> Problem:
         is_ragged, saves = self.layout != "dense", self.trains and not backward
@@ -142,6 +156,11 @@ class Schedule:
 @lru_cache(maxsize=4096)
 def _shared_candidates(variant: Hashable, *arguments: Any) -> Candidates:
     return Candidates(*arguments)
+
+
+@lru_cache(maxsize=4096)
+def _resizing_replays(*key: Hashable) -> defaultdict[Hashable, ResizingReplays]:
+    return defaultdict(ResizingReplays)
 
 
 _layer = cache(Layer)

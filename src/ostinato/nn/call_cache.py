@@ -50,7 +50,7 @@ def signature_of(settings: Hashable, x: Any, others: Sequence[Any]) -> tuple[Any
     return (
         settings,
         current_choice(),
-        allows_tf32("rnn") if x.is_cuda else torch.get_num_threads(),
+        (allows_tf32("rnn"), allows_tf32("matmul")) if x.is_cuda else torch.get_num_threads(),
         torch.is_grad_enabled(),
         *kinds,
     )

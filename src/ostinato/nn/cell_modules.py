@@ -2,23 +2,22 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, is_autocast_enabled, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
 from ostinato.compat.dynamo import is_between_graphs, runs_eagerly, untraced
-from ostinato.compat.internals import is_symbolic, is_transformed
+from ostinato.compat.internals import is_exporting, is_symbolic
 from ostinato.engine import checks
-from ostinato.engine.call import Call
-from ostinato.engine.run import run, run_addressable
+from ostinato.engine.choice import current_choice
+from ostinato.engine.run import run_addressable
 from ostinato.integrations.tracing import can_trace, run_traced_step
-from ostinato.integrations.transforms import run_transformed
-from ostinato.nn.call_cache import CALLS, remember, signature_of
-from ostinato.nn.serving import as_fx_leaf, current_weights, eager_schedule, traced_form
+from ostinato.nn import eager
+from ostinato.nn.eager import Settings
+from ostinato.nn.serving import as_fx_leaf, current_weights, leaves_step_to_pytorch, traced_form
 from ostinato.nn.shortcuts import add_shortcut, compact, run_shortcut
-from ostinato.spec.network import BIAS_KINDS, Network
+from ostinato.spec.network import BIAS_KINDS
 from ostinato.spec.options import checked_bias
-from ostinato.spec.sequences import Sequences
 from ostinato.spec.storage import NO_OPTIONS, network_with
 
 
@@ -38,10 +37,17 @@ class CellModule(nn.RNNCellBase):
     _mode: str
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
-        if not is_compiling() and type(input) is Tensor and input.is_cpu:
-            input = compact(input)
-            if found := run_shortcut(self, self._network_arguments(), input, hx):
+        if is_compiling():  # the compiler can fuse PyTorch's cell with its neighbours, and ours costs a call in Python
+            if not is_exporting() and current_choice().name == "auto" and self._is_torchs_call(hx):
+                return self._run_in_torch(input, hx)
+        elif type(input) is Tensor:
+            if input.is_cpu and (
+                found := run_shortcut(self._parameters, self._network_arguments(), compact(input), hx)
+            ):
                 return tuple(found[1]) if len(found[1]) > 1 else found[1][0]
+            if leaves_step_to_pytorch(input, self.weight_hh) and self._is_torchs_call(hx):
+                return self._run_in_torch(input, hx)
+            input = compact(input) if input.is_cpu else input
         if isinstance(input, Proxy):
             return as_fx_leaf(self, CellModule.forward, input, hx)
         if not (self.input_size and self.hidden_size):  # torch.nn allows that only in a cell
@@ -53,6 +59,18 @@ class CellModule(nn.RNNCellBase):
         else:
             states = self._run_eagerly(input, hx)
         return tuple(states) if len(states) > 1 else states[0]
+
+    def _is_torchs_call(self, hx: Any) -> bool:
+        has_all_states = not isinstance(hx, (tuple, list)) or all(state is not None for state in hx)
+        return has_all_states and (self.bias_ih is None) == (self.bias_hh is None)
+
+    def _run_in_torch(self, x: Any, hx: Any) -> Any:
+        if x.is_cpu and is_autocast_enabled("cpu"):  # or the states would stay in float32
+            x, hx = (
+                checks.autocast(x),
+                [*map(checks.autocast, hx)] if isinstance(hx, (tuple, list)) else checks.autocast(hx),
+            )
+        return super().forward(x, hx)
 
     def _network_arguments(self) -> tuple[Any, ...]:
         input_bias, recurrent_bias = current_weights(self, BIAS_KINDS[True])  # quicker than as attributes
@@ -69,32 +87,15 @@ class CellModule(nn.RNNCellBase):
 
     @untraced
     def _serve(self, is_compiled: bool, x: Any, hx: Any) -> Any:
-        network, initial = network_with(*self._network_arguments()), self._unpack_states(hx)
-        weights = current_weights(self, network.weight_kinds[0])
-        if call := CALLS.get(signature := signature_of((network, is_compiled), x, initial + weights)):
-            if x.is_cpu:
-                add_shortcut(self._network_arguments(), call, x, hx, network.weight_kinds[0], initial + weights)
-            return run_addressable(call, x, initial, weights)[1:]
-        transformed = is_transformed()
-        call, *tensors = self._checked(network, x, initial, weights, transformed, is_compiled)
-        remember(signature, call)
-        return (run_transformed if transformed else run)(call, *tensors)[1:]
+        settings, initial = self._call_settings(is_compiled), self._unpack_states(hx)
+        weights = current_weights(self, names := settings.network.weight_kinds[0])
+        runner, found = eager.prepare(settings, x, initial, weights)
+        if runner is run_addressable and x.is_cpu:
+            add_shortcut(self._network_arguments(), found.call, x, hx, names, initial + weights)
+        return eager.finish(settings, x, runner, found)[1]
 
-    def _checked(
-        self,
-        network: Network,
-        x: Any,
-        initial: list[Any],
-        weights: list[Any],
-        transformed: bool = False,
-        is_compiled: bool = False,
-    ) -> tuple[Call, Any, Any, Any]:
-        x, initial, weights = checks.check_tensors(x, initial, weights, (1, 2), network)
-        batch_shape = x.shape[:-1]
-        checks.check_states(initial, batch_shape, x, network)
-        sequences = Sequences.padded(1, batch_shape[0] if batch_shape else 1, False)
-        schedule = eager_schedule(network, sequences, x, initial, weights, transformed, is_compiled)
-        return Call(schedule, sequences, batch_shape, returns_output=False), x, initial, weights
+    def _call_settings(self, is_compiled: bool, all_states: bool = False) -> Settings:
+        return Settings(network_with(*self._network_arguments()), is_compiled, is_cell=True)
 
 
 class LSTMCell(CellModule, nn.LSTMCell, _SingleBias):

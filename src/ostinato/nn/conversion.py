@@ -35,11 +35,15 @@ FORWARD_STEPS = {
     "permute_hidden",
 }
 
+NOTHING_FOUND = (
+    "found no torch.nn RNN or cell in {}. ostinato.enable() also reaches TorchScript and models that are built later."
+)
+
 _originals = {ours: theirs for theirs, ours in OURS.items()}
 
 
 class SkippedModuleWarning(UserWarning):
-    """`accelerate` or `restore` left a module as it was."""
+    """`accelerate` or `restore` left a module as it was, or `accelerate` found none."""
 
 
 class _CannotConvertError(Exception):
@@ -52,7 +56,10 @@ def accelerate(model: Model) -> Model:
     Parameters, hooks, parametrizations, mode and `state_dict` keys stay as they are. A subclass keeps its methods,
     and its `super().forward` becomes ours. One that cannot be converted is named in a `SkippedModuleWarning`.
     """
-    return _convert(model, _accelerated_class)
+    _convert(model, _accelerated_class)
+    if not any(issubclass(type(module), (*OURS, SequenceModule)) for module in model.modules()):
+        warnings.warn(NOTHING_FOUND.format(type(model).__name__), SkippedModuleWarning, stacklevel=2)
+    return model
 
 
 def restore(model: Model) -> Model:

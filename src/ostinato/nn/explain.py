@@ -5,10 +5,10 @@ from typing import Any
 from torch import nn
 
 from ostinato.engine.explanation import Explanation, explain_call
+from ostinato.nn import eager
 from ostinato.nn.cell_modules import CellModule
 from ostinato.nn.modules import SequenceModule
 from ostinato.nn.serving import current_weights
-from ostinato.spec.storage import network_with
 
 
 def explain(module: nn.Module, input: Any, hx: Any = None, **options: Any) -> Explanation:
@@ -20,6 +20,6 @@ def explain(module: nn.Module, input: Any, hx: Any = None, **options: Any) -> Ex
     known = ("lengths", "resets", "return_all_states") if isinstance(module, SequenceModule) else ()
     if unknown := options.keys() - known:
         raise TypeError(f"{type(module).__name__}.forward() got an unexpected keyword argument {min(unknown)!r}")
-    network = network_with(*module._network_arguments(*[True] * bool(options.pop("return_all_states", False))))
-    weights = current_weights(module, network.weight_shapes if known else network.weight_kinds[0])
-    return explain_call(*module._checked(network, input, module._unpack_states(hx), weights, **options))
+    settings = module._call_settings(False, bool(options.pop("return_all_states", False)))
+    weights = current_weights(module, settings.network.weight_shapes if known else settings.network.weight_kinds[0])
+    return explain_call(*eager.checked(settings, input, module._unpack_states(hx), weights, **options))

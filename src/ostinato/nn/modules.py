@@ -6,26 +6,19 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
-from torch.nn.utils.rnn import PackedSequence
 
 from ostinato.compat.dynamo import is_between_graphs, runs_eagerly, untraced
-from ostinato.compat.internals import is_symbolic, is_transformed
+from ostinato.compat.internals import is_symbolic
 from ostinato.engine import checks
-from ostinato.engine.call import Call, needs_gradients
 from ostinato.engine.checks import ArgumentError, Lengths
-from ostinato.engine.run import run, run_addressable
+from ostinato.engine.run import run_addressable
 from ostinato.integrations.tracing import can_trace, run_traced
-from ostinato.integrations.transforms import run_transformed
-from ostinato.nn.call_cache import CALLS, remember, signature_of, with_masks
-from ostinato.nn.lowering import by_step, dense_weights, sources_of, with_mask_states, without_mask_states
-from ostinato.nn.serving import as_fx_leaf, current_weights, eager_schedule, traced_form
+from ostinato.nn import eager
+from ostinato.nn.eager import Settings
+from ostinato.nn.lowering import by_step, dense_weights, with_mask_states, without_mask_states
+from ostinato.nn.serving import as_fx_leaf, current_weights, traced_form
 from ostinato.nn.shortcuts import add_shortcut, compact, run_shortcut
 from ostinato.nn.stack import StackModule
-from ostinato.spec.network import Network
-from ostinato.spec.sequences import Sequences
-
-# By how many elements a batch-first output must exceed the input, for a copy of the input to repay the long host path.
-LEAST_SAVING = 2**23
 
 
 class SequenceModule(StackModule):
@@ -49,8 +42,8 @@ class SequenceModule(StackModule):
         is_plain = lengths is None and resets is None and not return_all_states
         if is_plain and not is_compiling() and type(input) is Tensor and input.is_cpu:
             input = compact(input)
-            if found := run_shortcut(self, self._settings(), input, hx):
-                return self._as_in_torch(found[0]) if self.batch_first else found[0], self._pack_states(found[1])
+            if found := run_shortcut(self._parameters, self._settings(), input, hx):
+                return eager.as_in_torch(found[0]) if self.batch_first else found[0], self._pack_states(found[1])
         if isinstance(input, Proxy):
             options = {"lengths": lengths, "resets": resets, "return_all_states": return_all_states}
             return as_fx_leaf(self, SequenceModule.forward, input, hx, **options)
@@ -90,7 +83,7 @@ class SequenceModule(StackModule):
         output, *states = run_traced(text, sizes, x, initial, weights, *options)
         states = without_mask_states(states) if masked else states
         states = [by_step(own, directions, batch_major) for own in states] if all_states else states
-        return _lying_time_major(output) if batch_major else output, self._pack_states(states)
+        return eager.lying_time_major(output) if batch_major else output, self._pack_states(states)
 
     @runs_eagerly
     def _run_eagerly(self, *arguments: Any) -> Any:
@@ -98,104 +91,16 @@ class SequenceModule(StackModule):
 
     @untraced
     def _serve(self, is_compiled: bool, input: Any, hx: Any, lengths: Lengths, resets: Any, all_states: bool) -> Any:
-        network, initial = self._network(all_states), self._unpack_states(hx)
-        weights = current_weights(self, network.weight_shapes)
-        settings = network, self.batch_first, self._dropout_now(), lengths is None, resets is None, is_compiled
-        if call := CALLS.get(signature := signature_of(settings, input, initial + weights)):
-            if lengths is not None or resets is not None:
-                call = with_masks(call, input, lengths, resets)
-            elif input.is_cpu and not all_states:
-                add_shortcut(self._settings(), call, input, hx, network.weight_shapes, initial + weights)
-            output, *states = run_addressable(call, input, initial, weights)
-        else:
-            transformed, masked = is_transformed() or is_symbolic(input), network.step.mask_probability("call")
-            call, x, initial, weights = self._checked(
-                network, input, initial, weights, lengths, resets, transformed, is_compiled
-            )
-            output, *states = (run_transformed if transformed else run)(call, x, initial, weights)
-            if x is input and network.dense is network and not masked:
-                remember(signature, call)
-            states = without_mask_states(states) if masked else states
-        if all_states:
-            states = [_history_by_step(history, call) for history in states]
-        if isinstance(input, PackedSequence):
-            output = PackedSequence(output, *input[1:])
-            if input.unsorted_indices is not None:
-                states = [state.index_select(-2, input.unsorted_indices) for state in states]
-        elif self.batch_first and output.dim() == 3:
-            output = self._as_in_torch(output) if call.sequences.batch_major else output.transpose(0, 1)
+        settings, initial = self._call_settings(is_compiled, all_states), self._unpack_states(hx)
+        weights = current_weights(self, names := settings.network.weight_shapes)
+        runner, found = eager.prepare(settings, input, initial, weights, lengths, resets)
+        if runner is run_addressable and input.is_cpu and lengths is None and resets is None and not all_states:
+            add_shortcut(self._settings(), found.call, input, hx, names, initial + weights)
+        output, states = eager.finish(settings, input, runner, found)
         return output, self._pack_states(states)
 
-    @untraced
-    def _as_in_torch(self, output: Tensor) -> Tensor:
-        """A batch-first output."""
-        needs_copy = output.dim() == 3 and 1 not in output.shape[:2] and output.is_contiguous()
-        return _lying_time_major(output) if needs_copy else output
-
-    def _checked(
-        self,
-        network: Network,
-        input: Any,
-        initial: list[Any],
-        weights: list[Any],
-        lengths: Any = None,
-        resets: Any = None,
-        transformed: bool = False,
-        is_compiled: bool = False,
-    ) -> tuple[Call, Tensor, list[Any], list[Tensor]]:
-        """The call, x, the initial states and the weights, as the engine takes them."""
-        if isinstance(input, PackedSequence):
-            if lengths is not None or resets is not None:
-                raise ArgumentError("a PackedSequence cannot be combined with lengths or resets")
-            x, initial, weights = checks.check_tensors(input.data, initial, weights, (2,), network)
-            sequences = _packed_sequences(input)
-            state_shape: tuple[int, ...] = (network.num_layers * network.directions, sequences.batch)
-            checks.check_states(initial, state_shape, x, network)
-        else:
-            x, initial, weights = checks.check_tensors(input, initial, weights, (2, 3), network)
-            batch_major = bool(self.batch_first) and x.dim() == 3
-            sequences, state_shape = checks.checked_batch(
-                network, x, initial, lengths, resets, batch_major, not transformed
-            )
-            # Transforms take only time-major data.
-            if batch_major and (transformed or _is_cheaper_time_major(x, weights, network)):
-                x, resets = x.transpose(0, 1), None if resets is None else sequences.resets.T.contiguous()  # type: ignore[union-attr]
-                sequences = Sequences.padded(sequences.steps, sequences.batch, False, sequences.lengths, resets)
-        if network.dense is not network:
-            weights = dense_weights(weights, sources_of(network), x)
-        if masked := network.step.mask_probability("call"):
-            initial = with_mask_states(initial, (*state_shape, self.hidden_size), x, masked)
-        if sequences.caller_rows is not None:
-            initial = [None if state is None else state.index_select(1, sequences.caller_rows) for state in initial]
-        schedule = eager_schedule(network.dense, sequences, x, initial, weights, transformed, is_compiled)
-        return Call(schedule, sequences, state_shape, self._dropout_now()), x, initial, weights
-
-
-def _lying_time_major(output: Tensor) -> Tensor:
-    """As a batch-first output of `torch.nn` does, which callers of `view` rely on."""
-    return output.transpose(0, 1).contiguous().transpose(0, 1)
-
-
-def _is_cheaper_time_major(x: Tensor, weights: Sequence[Tensor], network: Network) -> bool:
-    """The scans lay y out as x is, so one of them must be copied. A copy of x would mostly need one of dy too."""
-    saving = x.shape[0] * x.shape[1] * (network.output_size - network.input_size)
-    return not x.is_contiguous() or (saving > LEAST_SAVING and not needs_gradients((x, *weights)))
-
-
-def _history_by_step(history: Tensor, call: Call) -> Tensor:
-    sequences = call.sequences
-    if sequences.offsets is not None:
-        grid = history.new_zeros(sequences.steps, sequences.batch, len(history), history.shape[-1])
-        history = grid.index_put(sequences.coordinates(history.device), history.transpose(0, 1)).movedim(2, 0)
-    return by_step(history, call.schedule.network.directions, sequences.batch_major)
-
-
-def _packed_sequences(input: PackedSequence) -> Sequences:
-    checks.refuse_jit_tracing("packed input")  # it would keep these sizes as constants
-    sizes = input.batch_sizes.tolist()
-    if not sizes or sizes[-1] <= 0 or sizes != sorted(sizes, reverse=True) or sum(sizes) != len(input.data):
-        raise ArgumentError("input.batch_sizes must be positive, never rise, and sum to the rows of input.data")
-    return Sequences.packed(sizes, input.sorted_indices, input.data.device)
+    def _call_settings(self, is_compiled: bool, all_states: bool) -> Settings:
+        return Settings(self._network(all_states), is_compiled, False, bool(self.batch_first), self._dropout_now())
 
 
 class LSTM(SequenceModule, nn.LSTM):  # type: ignore[misc]

@@ -1,6 +1,8 @@
 """What the sequence modules and the cells share."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,13 +10,15 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
-from ostinato.compat.dynamo import constant
-from ostinato.compat.internals import is_jit_tracing, lacks_memory
+from ostinato.compat.dynamo import constant, untraced
+from ostinato.compat.internals import is_any_autocast_on, is_jit_tracing, is_transformed, lacks_memory
 from ostinato.engine.call import OptionalStates, needs_gradients, schedule_of
-from ostinato.engine.choice import current_choice
+from ostinato.engine.choice import AUTOMATIC, current_choice
 from ostinato.engine.schedule import Schedule
+from ostinato.engine.segments import needs_segments
 from ostinato.integrations import operators, transforms
 from ostinato.nn.lowering import sources_of
+from ostinato.nn.watching import WATCHERS
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Sequences
 from ostinato.spec.storage import network_text, network_with
@@ -56,21 +60,35 @@ def eager_schedule(
     x: Tensor,
     initial: OptionalStates,
     weights: Sequence[Tensor],
-    is_transformed: bool,
+    transformed: bool,
     is_compiled: bool,
+    is_cell: bool,
 ) -> Schedule:
-    choice, obstacle = current_choice(), network.extension
-    if is_transformed:
+    choice, obstacle = current_choice(), _beyond_packing(network)
+    if transformed:
         obstacle = transforms.OBSTACLE
-    elif sequences.lengths is not None or sequences.resets is not None:
-        obstacle = "resets" if sequences.lengths is None else "lengths"
     elif is_compiled and choice.name != "native":
         obstacle = operators.OBSTACLE
     tensors = *weights, x, *initial
     # On a GPU such calls are refused, since the other ways are too slow to pass unnoticed.
-    unseen = _hidden_from_kernels(tensors, weights) if x.is_cpu and choice.name == "auto" and not is_transformed else ""
+    unseen = _hidden_from_kernels(tensors, weights) if x.is_cpu and choice.name == "auto" and not transformed else ""
+    if not obstacle and needs_segments(network, sequences) and (unseen or x.is_meta or is_jit_tracing()):
+        obstacle = network.extension or ("resets" if sequences.lengths is None else "lengths")  # packing reads values
     trains = torch.is_grad_enabled() if unseen else needs_gradients(tensors)  # a subclass may refuse to say
-    return schedule_of(network, sequences, x, initial, trains, choice, obstacle, unseen)
+    return schedule_of(network, sequences, x, initial, trains, choice, obstacle, unseen, is_cell)
+
+
+@cache
+def _beyond_packing(network: Network) -> str:
+    return replace(network, reverse=False).extension
+
+
+@untraced
+def leaves_step_to_pytorch(x: Tensor, weight: Tensor) -> bool:
+    """The commonest cases of the rules for cells, found at once, since looking the call up would cost it 10%."""
+    trains_on_gpu = x.is_cuda and weight.requires_grad and torch.is_grad_enabled()
+    is_left = trains_on_gpu or (is_any_autocast_on() and torch.is_autocast_enabled(x.device.type))
+    return is_left and current_choice() is AUTOMATIC and not (WATCHERS or is_transformed())
 
 
 def _hidden_from_kernels(tensors: OptionalStates, weights: Sequence[Tensor]) -> str:

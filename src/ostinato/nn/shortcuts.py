@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from torch import Tensor, get_num_threads, is_grad_enabled, nn, strided
+from torch import Tensor, get_num_threads, is_grad_enabled, strided
 
 from ostinato.compat.dynamo import untraced
 from ostinato.compat.internals import TensorGuards, dispatch_mode_count, is_forward_mode
@@ -15,6 +15,7 @@ from ostinato.engine import phases
 from ostinato.engine.call import Call
 from ostinato.engine.choice import current_choice
 from ostinato.nn.call_cache import MAX_SIGNATURES
+from ostinato.nn.watching import WATCHERS, show
 
 SMALL_INPUT = 2**16  # elements
 
@@ -23,6 +24,7 @@ class Shortcut(NamedTuple):
     weights_among: Callable[..., Any]
     matches: Callable[..., bool]  # types, sizes, strides and dispatch keys, which show autocast and transforms
     replay: Callable[..., Any]
+    call: Call
 
 
 SHORTCUTS: dict[Hashable, Shortcut] = {}
@@ -43,16 +45,19 @@ def compact(x: Tensor) -> Tensor:
 
 
 @untraced
-def run_shortcut(module: nn.Module, settings: Hashable, x: Tensor, hx: Any) -> Any:
-    """What the forward phase returns, or None. `settings` are whatever else decides the call."""
+def run_shortcut(weights: Any, settings: Hashable, x: Tensor, hx: Any) -> Any:
+    """What the forward phase returns, or None. `weights` is a list or dict; `settings` decide all else."""
     if (shortcut := SHORTCUTS.get(_key(settings, x, hx))) is None or dispatch_mode_count() or is_forward_mode():
         return None
     try:
-        tensors = x, *_states(hx), *shortcut.weights_among(module._parameters)
+        tensors = x, *_states(hx), *shortcut.weights_among(weights)
         is_alike = shortcut.matches(*tensors)
-    except (KeyError, TypeError):  # a weight is no longer a parameter, or there are more states
+    except (LookupError, TypeError):  # a weight is no longer a parameter, or there are more states
         return None
-    return shortcut.replay(*tensors) if is_alike else None
+    results = shortcut.replay(*tensors) if is_alike else None
+    if WATCHERS and results:
+        show(shortcut.call)
+    return results
 
 
 def add_shortcut(settings: Hashable, call: Call, x: Tensor, hx: Any, names: Any, tensors: Sequence[Any]) -> None:
@@ -64,4 +69,4 @@ def add_shortcut(settings: Hashable, call: Call, x: Tensor, hx: Any, names: Any,
         if len(SHORTCUTS) >= MAX_SIGNATURES:
             SHORTCUTS.clear()
         guards = TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        SHORTCUTS[_key(settings, x, hx)] = Shortcut(itemgetter(*names), guards.check, replay)
+        SHORTCUTS[_key(settings, x, hx)] = Shortcut(itemgetter(*names), guards.check, replay, call)

@@ -65,7 +65,7 @@ class Sequences(NamedTuple):
         """`batch` is needed only if there are empty sequences, which come last."""
         offsets = array("q", accumulate(batch_sizes, initial=0))
         sent = send_to(torch.frombuffer(offsets, dtype=torch.int64), device)
-        caller_rows = None if caller_rows is None else caller_rows.long()
+        caller_rows = None if caller_rows is None else caller_rows.to(device, torch.int64).contiguous()
         return cls(len(batch_sizes), batch or offsets[1], offsets[-1], 0, 1, None, None, sent, caller_rows, offsets)
 
     @property

@@ -53,7 +53,9 @@ class SimdBackend(Backend):
         drop_in_place(data, dropout, layer, self.cpu, self.threads)
         return data
 
-    def yields_to_native(self, network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool) -> str:
+    def yields_to_native(
+        self, network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool, is_cell: bool
+    ) -> str:
         return native_advantage(network, dtype, steps, batch, trains, self.cpu)
 
     def peak_call(self) -> tuple[Callable[[], Any], int]:

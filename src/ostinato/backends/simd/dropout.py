@@ -34,7 +34,7 @@ def _work(args: Any, worker: Value) -> None:
 
 def drop_in_place(data: Tensor, dropout: Dropout, layer: int, cpu: Cpu, threads: int) -> None:
     (scale_bits,) = struct.unpack("q", struct.pack("d", dropout.scale))
-    values = len(dropout.coordinates[0]), data.shape[-1], layer, dropout.threshold, scale_bits
+    values = dropout.sequences.rows, data.shape[-1], layer, dropout.threshold, scale_bits
     constants, workers = (
         dict(zip(CONSTANTS, values, strict=True)),
         threads if data.numel() >= LEAST_SHARED_VALUES else 1,

@@ -15,14 +15,17 @@ from ostinato.backends.triton.device import Device
 from ostinato.backends.triton.dropout import drop_in_place
 from ostinato.backends.triton.families import FAMILIES, ranked_plans
 from ostinato.backends.triton.gemm.launcher import multiply_all
+from ostinato.backends.triton.overheads import COMPILATION_HANDICAP
 from ostinato.backends.triton.overlap import Planned, best_chunks
 from ostinato.spec.layer import Layer, Precision
+from ostinato.spec.network import Network
 from ostinato.spec.sequences import Rows
 
 
 @dataclass(frozen=True)
 class TritonBackend(Backend):
-    replays = True
+    replays = resizes_replays = True
+    compilation_handicap = COMPILATION_HANDICAP
 
     device: Device
     _refusing: set[Hashable] = field(default_factory=set, compare=False)
@@ -40,11 +43,16 @@ class TritonBackend(Backend):
         multiply_all(gemms, form, precision, self.device, sums)
 
     def drop(self, data: Tensor, dropout: Dropout, layer: int, rows: Rows | None = None) -> Tensor:
-        drop_in_place(data, rows or Rows(0, len(dropout.coordinates[0])), dropout, layer, self.device)
+        drop_in_place(data, rows or Rows(0, dropout.sequences.rows), dropout, layer, self.device)
         return data
 
     def overlap_chunks(self, alone: Sequence[Planned], stacked: Callable[[], Planned], steps: int, trains: bool) -> int:
         return best_chunks(alone, stacked, steps, trains, self.device)
+
+    def yields_to_native(
+        self, network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool, is_cell: bool
+    ) -> str:
+        return "autograd costs PyTorch's cell less than one in Python" if is_cell and trains else ""
 
     def context(self, like: Tensor, is_refusing: bool = False) -> Hashable:
         """A stream belongs to one context, and so stands for it."""

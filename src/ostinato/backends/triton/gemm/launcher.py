@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ostinato.backends.blas import matmul, multiply_each
 from ostinato.backends.gemm import ColumnSum, Form, Gemm
+from ostinato.backends.replay import tie_to_length
 from ostinato.backends.triton.device import Device
 from ostinato.backends.triton.gemm.kernel import SUMMED_TILE, Job, grouped_products
 from ostinato.backends.triton.gemm.plan import GroupPlan, GroupTile, copied_rows, group_plan
@@ -54,7 +55,7 @@ def multiply_all(
     column_sums = [
         ColumnSum(out, parts.sum(0)[None] if len(parts) > MAX_SUMMED_PARTS else parts) for out, parts in column_sums
     ]
-    sizes, terms = tuple(own.sizes(form) for own in products), len(products[0].lefts)
+    sizes, terms = tuple(own.planned_sizes(form) for own in products), len(products[0].lefts)
     plan = group_plan(sizes, terms, len(column_sums), form, precision, device)
     if plan.uses_library:
         others = [own for own in products if not _multiplied_with_copy(own, form, precision, device)]
@@ -65,8 +66,9 @@ def multiply_all(
 
 def _multiplied_with_copy(product: Gemm, form: Form, precision: Precision, device: Device) -> bool:
     """Make a weight's gradient from a transposed copy of its right factor, a part at a time, if that pays."""
-    if not (rows := copied_rows(*product.sizes(form), form, precision, device)):
+    if not (rows := copied_rows(*product.planned_sizes(form), form, precision, device)):
         return False
+    tie_to_length()
     (left,), (right,) = product.lefts, product.rights
     end = len(left) // VECTOR.value * VECTOR.value
     for first in range(0, end, rows):
@@ -108,7 +110,7 @@ def launch_group(
     kernel = Kernel.shared(grouped_products, constants, device, num_warps=4, num_stages=4, launch_pdl=early)
 
     def launch(multiplied: Sequence[Gemm], summed: Sequence[ColumnSum], splits: int) -> None:
-        tiles = [plan.tile.count(*product.sizes(form)[:2]) for product in multiplied]
+        tiles = [plan.tile.count(*product.planned_sizes(form)[:2]) for product in multiplied]
         tiles += [ceil_div(out.numel(), SUMMED_TILE.value) for out, _ in summed]
         sums = _padded([(out, parts, parts.stride(0), len(parts), out.numel()) for out, parts in summed], slots)
         kernel((max(tiles), len(tiles), splits), outs[0].device, jobs, sums, len(multiplied))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import triton
 from triton.runtime.errors import OutOfResources
 
 from ostinato.compat.internals import current_stream
@@ -26,6 +27,11 @@ class Driver:
         from cuda.bindings import driver
 
         return int(_checked(driver.cuStreamGetId(driver.CUstream(self.stream(gpu))))[0])
+
+    def prepare(self, kernel: Any, arguments: tuple[Any, ...]) -> None:
+        """Put what `load` needs in Triton's cache. Any thread may do that."""
+        compiled = kernel.compile(arguments)
+        triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)  # Triton 3.6 runs a C compiler
 
     def load(self, kernel: Any, arguments: tuple[Any, ...]) -> Loaded:
         compiled, cluster = kernel.compile(arguments), kernel.cluster

@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
+from ostinato.backends.ahead import compile_ahead, current_collector
 from ostinato.backends.replay import Fresh, call_with_tensors, current_recorder
 from ostinato.backends.triton.device import Device
 from ostinato.backends.triton.runtime.constants import Constants, Constexprs
@@ -35,6 +37,8 @@ POINTER_TYPES = {
 
 # Triton sets its driver up and builds its launchers without a lock.
 _LOADING = threading.Lock()
+# Its front end changes the process's warning filters. It also holds the GIL, unlike the passes after it.
+_PARSING = threading.Lock()
 # Triton 3.8 unloads a kernel that is collected, but replays and CUDA graphs keep only its handle.
 _loaded: list[Any] = []
 _shared: dict[tuple[Any, ...], "Kernel"] = {}
@@ -55,6 +59,7 @@ class Kernel:
         self.options = {"enable_fp_fusion": True, **options}
         self.is_cooperative = options.get("launch_cooperative_grid", False)
         self._variants: dict[tuple[Any, ...], Loaded] = {}
+        self._compiled_patterns: set[tuple[Any, ...]] = set()
 
     @classmethod
     def shared(cls, function: Any, constants: Constants, device: Device, **options: Any) -> "Kernel":
@@ -79,13 +84,17 @@ class Kernel:
         pattern: list[Any] = [None if is_rehearsal else where.index]
         values = _to_addresses(arguments, pattern)
         key = tuple(pattern)
+        if is_rehearsal and (collect := current_collector()):
+            if key[1:] not in self._compiled_patterns:
+                self._compiled_patterns.add(key[1:])
+                collect(partial(self.device.driver.prepare, self, (*arguments, *last)))
+            return lambda *last: None
         run, handles, resident_blocks, _ = self._variants.get(key) or self._new_variant(key, (*arguments, *last))
         if self.is_cooperative and grid[0] * grid[1] * grid[2] > resident_blocks:
             raise DoesNotFitError(f"the device keeps only {resident_blocks} of its blocks resident")
         if is_rehearsal:
             return lambda *last: None
         stream, recorder = Fresh(self.device.driver.stream, where.index), current_recorder()
-        run = partial(_run_if_resident, run) if self.is_cooperative or self.cluster > 1 else run
         stream_now = stream()
 
         def launch(*last: Any) -> None:
@@ -98,8 +107,11 @@ class Kernel:
     def _new_variant(self, key: tuple[Any, ...], arguments: tuple[Any, ...]) -> Loaded:
         with _LOADING:
             if key not in self._variants:
-                self._variants[key] = self.device.driver.load(self, arguments)
-                _loaded.append(self._variants[key])
+                _loaded.append(loaded := self.device.driver.load(self, arguments))
+                if self.is_cooperative or self.cluster > 1:
+                    loaded = loaded._replace(run=partial(_run_if_resident, loaded.run))
+                self._variants[key] = loaded
+                self._compiled_patterns.add(key[1:])
         return self._variants[key]
 
     def compile(self, arguments: Sequence[Any]) -> Any:
@@ -126,8 +138,23 @@ class Kernel:
         # Triton's own key depends on what the process has compiled before. The constants' repr covers the source.
         facts = f"{self.function.__module__}.{self.function.__name__} {signature} {attributes} {self.constants}"
         source.hash = hashlib.sha256(facts.encode()).hexdigest
+        source.make_ir = partial(_parse, source.make_ir)
         target = GPUTarget(self.device.platform, self.device.arch, self.device.warp_lanes)
+        with suppress(_CompiledAheadError):
+            return triton.compile(source, target, self.options)
         return triton.compile(source, target, self.options)
+
+
+class _CompiledAheadError(Exception):
+    """The kernel should be in the cache now."""
+
+
+def _parse(make_ir: Callable[..., Any], *arguments: Any) -> Any:
+    """Triton calls this only for a kernel that its cache lacks."""
+    if compile_ahead():
+        raise _CompiledAheadError
+    with _PARSING:
+        return make_ir(*arguments)
 
 
 def _run_if_resident(run: Callable[..., Any], *arguments: Any) -> None:

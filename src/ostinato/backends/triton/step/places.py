@@ -123,11 +123,23 @@ def load_all(addresses: Values, mask: Value, STREAMS: tl.constexpr = False) -> V
 
 
 @triton.jit
+def _is_given(args: Fields, like: Value, BIT: tl.constexpr) -> Value:
+    return like * 0 + (args.given >> BIT & 1) != 0
+
+
+@triton.jit
 def load_step(args: Fields, direction: Value, place: Place, units: Value, STAGE: tl.constexpr) -> Values:
     """What a step's `sources` point at. The statistics among them are columns."""
     addresses = STAGE.step.sources(args, direction, place.row, units, STAGE)
     UNITWISE: tl.constexpr = len(addresses) - STAGE.cell.statistics * STAGE.backward
-    loaded = load_all(addresses[:UNITWISE], place.active & (units < STAGE.width), STAGE.streams)
+    mask = place.active & (units < STAGE.width)
+    if STAGE.backward and args.output is not None:
+        SAVED: tl.constexpr = STAGE.cell.slots + STAGE.cell.states - STAGE.first_read_state
+        loaded = load_all(addresses[:SAVED], mask, STAGE.streams)
+        loaded += load_all(addresses[SAVED : SAVED + 1], mask & _is_given(args, units, 0), STAGE.streams)
+        loaded += load_all(addresses[SAVED + 1 : UNITWISE], mask, STAGE.streams)
+    else:
+        loaded = load_all(addresses[:UNITWISE], mask, STAGE.streams)
     return loaded + load_all(addresses[UNITWISE:], place.active)
 
 
@@ -160,10 +172,14 @@ def state_place(args: Fields, direction: Value, sequence: Value, units: Value, S
 @triton.jit
 def enter(args: Fields, direction: Value, sequence: Value, units: Value, STAGE: tl.constexpr) -> Values:
     offsets, mask = state_place(args, direction, sequence, units, STAGE)
-    return [
-        zeros_over(offsets) if state is None else tl.load(state + offsets, mask, 0).to(tl.float32)
-        for state in args.entering
-    ]
+    states = []
+    for index in tl.static_range(len(args.entering)):
+        if args.entering[index] is None:
+            states += [zeros_over(offsets)]
+        else:
+            is_read = mask & _is_given(args, units, 1 + index) if STAGE.backward else mask
+            states += [tl.load(args.entering[index] + offsets, is_read, 0).to(tl.float32)]
+    return states
 
 
 @triton.jit

@@ -50,6 +50,7 @@ class KernelArgs(NamedTuple):
     gradients: Any
     gradient_sections: int  # the gradients' pitch over SECTION_ALIGNMENT, so that the compiler sees the alignment
     bias_sums: Tensor | None
+    given: int  # backward: bit 0 says that the output has a gradient, and the next bits which final states do
 
 
 @dataclass(frozen=True, repr=False)
@@ -124,14 +125,18 @@ class Stage(Constants):
             entering, leaving, histories, has_biases, bias_sums = entering[:1], leaving[:1], histories[:1], False, None
         elif not self.is_outer:
             entering, leaving, histories = (None, *entering[1:]), (None, *leaving[1:]), (None, *histories[1:])
-        sequences, weights = args.sequences, args.weights
+        sequences, weights, output, given = args.sequences, args.weights, args.output, 0
+        if self.backward:  # forward cannot know which results the loss will use, so one kernel serves every case
+            given = sum(1 << bit for bit, gradient in enumerate((output, *entering)) if gradient is not None)
+            output = args.record if output is None else output
+            entering = tuple(args.like if gradient is None else gradient for gradient in entering)
         return KernelArgs(
             *(sequences.steps, sequences.batch, sequences.rows, sequences.step_stride, sequences.batch_stride),
             *(sequences.lengths, sequences.resets, sequences.offsets),
             args.first_slot,
             entering,
             leaving,
-            args.output if self.is_outer else None,
+            output if self.is_outer else None,
             histories,
             args.record,
             args.x if self.input_size else None,
@@ -141,6 +146,7 @@ class Stage(Constants):
             args.gradients,
             0 if gradients is None else gradients.shape[-1] // SECTION_ALIGNMENT,
             bias_sums,
+            given,
         )
 
     def matrices(self, args: ScanArgs) -> tuple[Any, ...]:

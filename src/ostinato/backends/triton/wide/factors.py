@@ -12,7 +12,7 @@ from ostinato.backends.triton.language import SECTION, Fields, Value, Values, al
 from ostinato.backends.triton.runtime.constants import Constants
 from ostinato.backends.triton.runtime.interpreter import loop_bound
 from ostinato.backends.triton.runtime.launch import Kernel
-from ostinato.spec.sizes import ceil_div, rounded_up
+from ostinato.spec.sizes import ceil_div, planned_rows, rounded_up
 
 ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(128)  # 16 values a thread
 
@@ -64,5 +64,5 @@ def scaled_rows(matrix: Tensor, device: Device) -> Factor:
     values = matrix.new_empty(height, rounded_up(width), dtype=torch.float16)
     factor = Factor(values, matrix.new_empty(height), matrix.new_empty(height), matrix)
     kernel = Kernel.shared(scale_rows, Constants(), device, num_warps=8, maxnreg=64)  # four blocks to a processor
-    kernel((ceil_div(height, ROWS.value), 1, 1), matrix.device, factor, height, width)
+    kernel((ceil_div(planned_rows(height), ROWS.value), 1, 1), matrix.device, factor, height, width)
     return factor

@@ -1,0 +1,48 @@
+"""Compiling all of a call's kernels at once, as soon as one is found missing.
+
+The engine offers a rehearsal of the call, forward and backward, in which a back end hands over what it would compile.
+That only fills the compiler's cache, so a rehearsal that guesses wrongly or fails costs nothing but time.
+"""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar
+from functools import cache
+
+MAX_THREADS = 12
+SILENT_SECONDS = 1.0
+
+Job = Callable[[], object]
+
+offered_rehearsal: ContextVar[Job | None] = ContextVar("ostinato_rehearsal", default=None)
+_collector: ContextVar[Callable[[Job], None] | None] = ContextVar("ostinato_collector", default=None)
+current_collector = _collector.get
+
+
+def compile_ahead() -> bool:
+    """False if no rehearsal is on offer, as after the first time in a call. No thread outlives this."""
+    if (rehearse := offered_rehearsal.get()) is None:
+        return False
+    offered_rehearsal.set(None)
+    jobs: list[Future[object]] = []
+
+    def collect() -> None:
+        _collector.set(lambda job: jobs.append(pool.submit(job)))
+        rehearse()
+
+    with ThreadPoolExecutor(MAX_THREADS, "ostinato") as pool:
+        # In a thread of its own, the caller's dispatch modes and profiler do not see it.
+        if error := pool.submit(collect).exception():
+            logging.getLogger("ostinato").debug("a rehearsal failed", exc_info=error)
+        if wait(jobs, SILENT_SECONDS).not_done:
+            _announce()
+    return True
+
+
+@cache
+def _announce() -> None:
+    logging.getLogger("ostinato").warning(
+        "ostinato is compiling GPU kernels, which takes a few seconds for each new kind of layer. "
+        "Triton keeps them on disk for later runs."
+    )

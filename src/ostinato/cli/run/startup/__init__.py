@@ -1,0 +1,1 @@
+"""The folder that `ostinato run` puts first on `PYTHONPATH`."""

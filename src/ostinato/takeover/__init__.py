@@ -1,0 +1,1 @@
+"""`ostinato.enable`: Ostinato's kernels under PyTorch's own operators."""
