@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 import ostinato
+from job_models import DEVICE
 from ostinato.cli.bench.contenders import Contender, build_module, draw_inputs
 from ostinato.cli.bench.timing import time_eager, time_replayed
 from ostinato.cli.bench.workloads import Workload
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OURS = "auto" if DEVICE == "cuda" else "simd"  # a CPU's automatic choice may be PyTorch's own operator
 SECONDS = 0.03  # for each timing
 
@@ -23,6 +23,11 @@ def milliseconds(workload: Workload, **changed_inputs: Any) -> list[float]:
     ours = Contender(build_module(ostinato, workload, inputs.x), inputs)
     with ostinato.algorithm(OURS):
         return [(time_replayed if DEVICE == "cuda" else time_eager)(call, SECONDS) for call in (ours.infer, ours.train)]
+
+
+def wait() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
 
 
 def ratios(times: Sequence[float], base_times: Sequence[float]) -> str:

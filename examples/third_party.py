@@ -1,7 +1,7 @@
 """Time whole third-party models before and after `ostinato.accelerate`, and compare their outputs.
 
-The weights are random, so nothing is downloaded. A model whose library is not installed is skipped. On a CPU both
-sides run PyTorch's operator, and the inputs are short.
+The weights are random, so nothing is downloaded. A model whose library is not installed is skipped. On a CPU the
+inputs are short.
 """
 
 import argparse
@@ -54,29 +54,7 @@ def wavernn() -> Job:
     return Job(model, lambda: model(audio, spectrogram), f"{4 * BATCH} x {200 * frames} samples")
 
 
-def recurrent_ppo() -> Job:
-    from sb3_contrib import RecurrentPPO
-    from sb3_contrib.common.recurrent.type_aliases import RNNStates
-
-    policy, sequences, steps = RecurrentPPO("MlpLstmPolicy", "CartPole-v1", device=DEVICE).policy, 4 * BATCH, 128
-    observations, zeros = (
-        torch.randn(sequences * steps, 4, device=DEVICE),
-        torch.zeros(sequences * steps, device=DEVICE),
-    )
-    state = (torch.zeros(1, sequences, policy.lstm_output_dim, device=DEVICE),) * 2
-
-    def evaluate() -> Tensor:
-        return policy.evaluate_actions(observations, zeros, RNNStates(state, state), zeros)[0]
-
-    return Job(policy, evaluate, f"{sequences} x {steps} steps")
-
-
-MODELS = {
-    "EnCodec": ("transformers", encodec),
-    "SQUIM": ("torchaudio", squim),
-    "WaveRNN": ("torchaudio", wavernn),
-    "RecurrentPPO": ("sb3_contrib", recurrent_ppo),
-}
+MODELS = {"EnCodec": ("transformers", encodec), "SQUIM": ("torchaudio", squim), "WaveRNN": ("torchaudio", wavernn)}
 
 
 def measure(job: Job, trains: bool) -> tuple[float, Tensor]:

@@ -8,7 +8,10 @@ import cell_classes
 import compilations
 import first_call
 import growth
+import host_time
+import jobs
 import masks
+from job_models import JOBS
 from ostinato.cli.bench.workloads import Workload
 
 TINY = [Workload(cell="tanh", input=3, hidden=4, batch=2, steps=2)]
@@ -16,7 +19,9 @@ SCRIPTS = {
     "masks": (lambda: masks.main(TINY), 12),
     "growth": (lambda: growth.main(TINY), 6),
     "cell_classes": (lambda: cell_classes.main(hidden=4, batch=2), 12),
-    "first_call": (first_call.main, 4),
+    "first_call": (lambda: first_call.main(["A training call"]), 2),
+    "host_time": (lambda: host_time.main(scale=16, count=2), 16),
+    "jobs": (lambda: jobs.main(list(JOBS.keys() - {"tacotron2"}), ["eager"], scale=16), 15),
 }
 
 

@@ -86,7 +86,7 @@ def test_without_dispatch_modes_pytorchs_operator_still_runs():
         """
 module, x = ostinato.GRU(3, 4), torch.randn(2, 2, 3)
 with pytest.raises(ostinato.UnsupportedError, match="lacks .*TorchDispatchMode"):
-    module(x, lengths=[2, 1])
+    module(x, return_all_states=True)
 torch.testing.assert_close(module(x), ostinato.restore(module)(x))
 """,
     )

@@ -60,8 +60,7 @@ def test_an_unknown_algorithm_lists_the_known():
 @pytest.mark.parametrize(
     ("name", "dtype", "options", "reason"),
     [
-        ("native", torch.float32, {"lengths": [5, 1, 3]}, "lengths"),
-        ("native", torch.float32, {"resets": torch.zeros(5, 3)}, "resets"),
+        ("native", torch.float32, {"return_all_states": True}, "return_all_states"),
         ("persistent", torch.float64, {}, "float64"),
         ("stepwise", torch.float64, {}, "float64"),
     ],

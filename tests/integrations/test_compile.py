@@ -60,11 +60,12 @@ def test_options_compile(options, shape):
     assert_close(results(model, x, hx, call=Graphs().compile(model, fullgraph=True)), results(model, x, hx))
 
 
-def test_cells_compile_without_allow_rnn():
+@pytest.mark.parametrize(("algorithm", "count"), [("auto", 0), ("loop", 2)])
+def test_cells_compile_without_allow_rnn_and_are_pytorchs_unless_forced(algorithm, count):
     model, x, graphs = stepper(), draw(), Graphs()
-    with torch._dynamo.config.patch(allow_rnn=False):
+    with torch._dynamo.config.patch(allow_rnn=False), ostinato.algorithm(algorithm):
         assert_close(results(model, x, call=graphs.compile(model, fullgraph=True)), results(torch_twin(model), x))
-    assert graphs.count("ostinato.recurrence") == [2, 2]
+    assert graphs.count("ostinato.recurrence") == [count] * 2
 
 
 def test_inductor_trains_and_replays():

@@ -65,7 +65,7 @@ def path(request, monkeypatch):
     if name == "twice differentiable":
         monkeypatch.setattr("ostinato.engine.native._stands_in_for_kernels", lambda call, x: True)
         monkeypatch.setattr("ostinato.engine.call.route", lambda *call: Route(LOOP, "", is_native=True))
-        monkeypatch.setattr("ostinato.nn.modules.signature_of", lambda *call: None)
+        monkeypatch.setattr("ostinato.nn.eager.signature_of", lambda *call: None)
     if name.endswith("replayed"):
         monkeypatch.setattr(replay, "RUNS_BEFORE_RECORDING", 0)
     else:

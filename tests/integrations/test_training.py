@@ -106,7 +106,7 @@ def test_checkpointing_repeats_the_masks_where_a_gpu_takes_pytorchs_operator(ree
 
 def test_selective_checkpointing_meets_the_same_operations_twice(monkeypatch):
     """It hands back the results that it saved in order, so one more conversion would shift them."""
-    monkeypatch.setattr("ostinato.nn.modules.CALLS", {})  # only a first call differs
+    monkeypatch.setattr("ostinato.nn.eager.CALLS", {})  # only a first call differs
     model, x, (resets, valid) = tagger(), draw(7, 3), (torch.rand(2, 7, 3, device=DEVICE) < 0.5).float()
     saving_conversions = partial(create_selective_checkpoint_contexts, [torch.ops.aten._to_copy.default])
 

@@ -217,7 +217,7 @@ def test_the_native_operator_gains_a_second_derivative(dropout, monkeypatch):
 
     monkeypatch.setattr("ostinato.engine.native._stands_in_for_kernels", lambda call, x: True)
     monkeypatch.setattr("ostinato.engine.call.route", lambda choice, *call: Route(LOOP, "", choice.name == "auto"))
-    monkeypatch.setattr("ostinato.nn.modules.signature_of", lambda *call: None)
+    monkeypatch.setattr("ostinato.nn.eager.signature_of", lambda *call: None)
     with monkeypatch.context() as patch:
         patch.setattr(LoopScan, "forward", None)
         got = results(model, x, call=native)

@@ -176,7 +176,7 @@ def test_a_cached_call_reads_and_checks_its_own_masks(batch_first, monkeypatch):
     with ostinato.algorithm("loop"):
         expected = [module(x.mT.contiguous().mT, **masks) for masks in calls]  # a strided input is never cached
         torch.testing.assert_close([module(x, **masks) for masks in calls], expected, rtol=0, atol=0)
-        monkeypatch.setattr(module, "_checked", lambda *arguments, **masks: pytest.fail("it took the long way"))
+        monkeypatch.setattr("ostinato.nn.eager.checked", lambda *arguments, **masks: pytest.fail("it took the long way"))
         torch.testing.assert_close([module(x, **masks) for masks in calls], expected, rtol=0, atol=0)
         with pytest.raises(ValueError, match="lengths must lie between"):
             module(x, lengths=[1, 2, 3, 4, 6])
@@ -217,9 +217,9 @@ def test_results_have_the_strides_of_torchs(way, batch_first, monkeypatch):
     ours, theirs = twins(lambda library: library.LSTM(3, 4, 2, batch_first=batch_first, bidirectional=True))
     x = torch.randn(5, 5, 6)[..., ::2] if way == "strided" else torch.randn(5, 5, 3)
     if way == "large inference":
-        monkeypatch.setattr("ostinato.nn.modules.LEAST_SAVING", 0)
-        monkeypatch.setattr("ostinato.nn.modules.CALLS", {})
-        monkeypatch.setattr("ostinato.nn.modules._lying_time_major", lambda y: pytest.fail("the output was copied"))
+        monkeypatch.setattr("ostinato.nn.eager.LEAST_SAVING", 0)
+        monkeypatch.setattr("ostinato.nn.eager.CALLS", {})
+        monkeypatch.setattr("ostinato.nn.eager.lying_time_major", lambda y: pytest.fail("the output was copied"))
     with ostinato.algorithm("loop"), torch.set_grad_enabled("inference" not in way):
         call = torch.export.export(ours, (x,)).module() if way == "exported" else ours
         options = {"lengths": [5] * 5} if way == "lengths" else {}

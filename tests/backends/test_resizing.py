@@ -1,0 +1,113 @@
+"""One replay serves calls of many lengths, and does what each would have done."""
+
+import random
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils._pytree import tree_leaves
+
+import ostinato
+from ostinato.backends import resizing
+from ostinato.backends.replay import Replays, tie_to_length
+from ostinato.backends.resizing import ResizingReplays
+from ostinato.engine.choice import Choice, chosen
+from support.children import run_python
+
+
+def taught(function, lengths=(20, 21, 22, 23, 26)):
+    replays = ResizingReplays()
+    for rows in lengths:
+        replays.run(function, rows, 7, torch.ones(rows, 23))
+    return replays
+
+
+def test_rows_become_a_variable_and_an_equal_width_does_not():
+    replays, x = taught(lambda x: x.new_ones(len(x), 23) + x), torch.randn(29, 23)
+    assert torch.equal(replays.run(None, 29, 7, x), x + 1)
+    assert replays.replays[0](29, 7, torch.ones(28, 23)) is NotImplemented
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x * (len(x) // 2), lambda x: x * (1 / len(x)), lambda x: (tie_to_length(), x + 1)[1]],
+    ids=["a derived integer", "a derived float", "tied"],
+)
+def test_anything_else_that_follows_the_length_is_not_resized(function):
+    assert not taught(function).replays
+
+
+def draw_calls(module, layout, count, batch, longest):
+    draw = random.Random(0)
+    for seed in range(count):
+        torch.manual_seed(seed)
+        steps = draw.randint(longest // 2 + 1, longest)
+        lengths = [steps, *(draw.randint(1, steps) for _ in range(batch - 1))]
+        x = torch.randn(steps, batch, module.input_size, device=module.weight_hh_l0.device, requires_grad=True)
+        given = pack_padded_sequence(x, lengths, enforce_sorted=False) if layout == "packed" else x
+        y, states = module(given, lengths=lengths if layout == "lengths" else None)
+        results = [y.data if layout == "packed" else y, *tree_leaves(states)]
+        yield results, torch.autograd.grad(sum(own.square().sum() for own in results), [x, *module.parameters()])
+
+
+def plain_and_replayed(calls):
+    """The second time round, some calls must be replays at lengths that were never recorded."""
+    with (
+        mock.patch.object(ResizingReplays, "run", lambda *arguments: NotImplemented),
+        mock.patch.object(Replays, "run", lambda self, function, *arguments, kind: function(*arguments)),
+    ):
+        plain = calls()
+    run, replayed = ResizingReplays.run, []
+
+    def counting(self, *arguments):
+        result = run(self, *arguments)
+        replayed.append(result is not NotImplemented)
+        return result
+
+    with (
+        mock.patch.object(ResizingReplays, "run", counting),
+        mock.patch.object(resizing, "record", wraps=resizing.record) as record,
+    ):
+        got = calls()
+    assert sum(replayed) > record.call_count
+    return plain, got
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["dense", "lengths", "packed"])
+@pytest.mark.parametrize("hidden", [27, 137, 400])
+def test_results_are_the_same_bits(layout, hidden):
+    module = ostinato.LSTM(21, hidden, 2, dropout=0.3, bidirectional=True, device="cuda")
+    plain, got = plain_and_replayed(lambda: list(draw_calls(module, layout, 60, 32, 64)))
+    torch.testing.assert_close(got, plain, rtol=0, atol=0)
+
+
+def compare_launches():
+    """On a pretended H200. Addresses differ from run to run, and all other numbers must not."""
+    from facts import pretended
+
+    launches = []
+
+    def on_load(kernel, arguments):
+        def note(*given):
+            launches.append([kernel, *(own for own in tree_leaves(given) if not (type(own) is int and own >> 32))])
+
+        return note
+
+    def calls(module, layout):
+        launches.clear()
+        list(draw_calls(module, layout, 24, 9, 32))
+        return launches.copy()
+
+    for hidden, layout, portable in ((27, "dense", False), (75, "packed", False), (40, "lengths", True)):
+        module = ostinato.GRU(21, hidden, 2, dropout=0.3, bidirectional=True)
+        with chosen(Choice("persistent", portable, backend=pretended(on_load))):
+            plain, got = plain_and_replayed(partial(calls, module, layout))
+        assert plain == got, layout
+
+
+def test_an_h200_gets_the_same_launches():
+    child = run_python(f"import runpy; runpy.run_path({__file__!r})['compare_launches']()")
+    assert child.returncode == 0, child.stderr
