@@ -5,6 +5,7 @@ from ostinato.cells import cell
 from ostinato.engine.choice import algorithm
 from ostinato.engine.explanation import Explanation
 from ostinato.errors import UnsupportedError
+from ostinato.integrations.export import decompose
 from ostinato.nn.cell_modules import GRUCell, LSTMCell, RNNCell
 from ostinato.nn.conversion import SkippedModuleWarning, accelerate, restore
 from ostinato.nn.explain import explain
@@ -29,6 +30,7 @@ __all__ = [
     "algorithm",
     "cell",
     "cells",
+    "decompose",
     "explain",
     "load_flat",
     "phases",

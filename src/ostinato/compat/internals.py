@@ -3,7 +3,7 @@
 Each is looked up once. One that is gone gives way to a slower substitute, or to an error in the feature that needs it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pkgutil import resolve_name
 from typing import Any, NoReturn
@@ -62,6 +62,9 @@ _PRE_DISPATCH, _VMAP_MODE = map(_find("torch._C:_parse_dispatch_key", str), ("Pr
 _are_transforms_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 _FakeTensor = _find("torch._subclasses:FakeTensor")
 
+# Without this, the ONNX exporter takes a program only once it is decomposed.
+FunctionalMode = _find("torch._subclasses.functional_tensor:FunctionalTensorMode")
+
 # Without this, a repeated call on a CPU takes some microseconds longer.
 TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards")
 
@@ -73,6 +76,9 @@ add_each = _require("torch:_foreach_add_", "accumulating gradients")
 copy_each = _require("torch:_foreach_copy_", "writing gradients to `out`")
 dispatch_modes_off = _require("torch._C:_DisableTorchDispatch", "Triton's interpreter")
 _is_forward_grad_enabled = _require("torch._C:_is_fwd_grad_enabled", "a cell of your own")
+
+scan = _require("torch._higher_order_ops.scan:scan_op", "exporting a loop")
+_tree_flatten = _require("torch.utils._pytree:tree_flatten", "exporting a loop")
 
 _MODE = "torch.utils._python_dispatch:TorchDispatchMode"
 _Mode: Any = _find(_MODE) or type("Missing", (), {"__init__": _require(_MODE, "its own algorithms")})
@@ -123,6 +129,17 @@ if not (hasattr(Tensor, "_python_dispatch") and hasattr(Tensor, "_is_zerotensor"
 def version_of(tensor: Tensor) -> int | None:
     """It counts in-place changes, except those of an inference tensor."""
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def tensors_in(nested: Any) -> tuple[list[Tensor], Callable[[Iterable[Tensor]], Any]]:
+    """The tensors among nested containers, and a function that puts others in their places."""
+    leaves, layout = _tree_flatten(nested)
+
+    def replaced_by(tensors: Iterable[Tensor]) -> Any:
+        each = iter(tensors)
+        return layout.unflatten([next(each) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)], replaced_by
 
 
 def is_in_custom_function() -> bool:

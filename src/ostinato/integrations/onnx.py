@@ -1,61 +1,27 @@
-"""ONNX's own LSTM, GRU and RNN nodes, one for each layer."""
+"""A layer as ONNX's own LSTM, GRU or RNN node, where one can express it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ostinato.engine.autograd import split_inputs
-from ostinato.errors import UnsupportedError
+from ostinato.engine.call import Call
+from ostinato.integrations.decomposition import looped_layer, without_padding
 from ostinato.spec.network import CELLS, Network, Weights
-from ostinato.spec.sequences import Sequences
 
 # For each cell: the node, and which of PyTorch's gates each of its gates is.
 NODES = {"lstm": ("LSTM", (0, 3, 1, 2)), "gru": ("GRU", (1, 0, 2)), "tanh": ("RNN", (0,)), "relu": ("RNN", (0,))}
+NODE_DTYPES = (torch.float32, torch.float16)  # ONNX Runtime's nodes take no others
 
 
-def emit_nodes(
-    network: Network, sequences: Sequences, state_shape: tuple[int, ...], inputs: Sequence[Any], dropout: float
-) -> list[Tensor]:
-    """The output and then the final states, from (x, *initial states, *weights)."""
-    refuse_inexpressible(network, sequences)
-    (x, given, weights), lengths = split_inputs(network, inputs), sequences.lengths
-    is_batched = x.dim() == 3
-    x = x.transpose(0, 1) if sequences.batch_major else x if is_batched else x.unsqueeze(1)
-    initial = [
-        x.new_zeros(state_shape[0], x.shape[1], size) if state is None else state if is_batched else state[:, None]
-        for state, size in zip(given, network.state_sizes, strict=True)
-    ]
-    finals = []
-    for layer in range(network.num_layers):
-        if layer and dropout:
-            x = torch.nn.functional.dropout(x, dropout)
-        states = [state[layer * network.directions : (layer + 1) * network.directions] for state in initial]
-        x, *final = _emit_layer(network, x, states, network.layer_weights(weights, layer), lengths)
-        finals.append(final)
-    results = [x.transpose(0, 1) if sequences.batch_major else x, *map(torch.cat, zip(*finals, strict=True))]
-    return results if is_batched else [result.squeeze(1) for result in results]
-
-
-def refuse_inexpressible(network: Network, sequences: Sequences) -> None:
-    used = {
-        "resets": sequences.resets is not None,
-        "proj_size": network.proj_size > 0,
-        f"the cell {network.cell.name!r}": network.cell not in CELLS.values(),  # ONNX's own clip is of the gates
-        "reverse": network.reverse,
-        "return_all_states": network.all_states,
-    }
-    for name, is_used in used.items():
-        if is_used:
-            raise UnsupportedError(f"ONNX's recurrent nodes cannot express {name}")
-
-
-def _emit_layer(
-    network: Network, x: Tensor, states: list[Tensor], weights: list[Weights], lengths: Tensor | None
-) -> list[Tensor]:
+def onnx_layer(call: Call, index: int, x: Tensor, states: list[Tensor], weights: list[Weights]) -> list[Tensor]:
+    """A `LayerForm`."""
+    if not _has_node(call):
+        return looped_layer(call, index, x, states, weights)
+    network, lengths = call.schedule.network, call.sequences.lengths
     (steps, batch, _), hidden, name = x.shape, network.hidden_size, network.cell.name
-    attributes: dict[str, Any] = {"hidden_size": hidden, "direction": ("forward", "bidirectional")[len(weights) - 1]}
+    direction = "bidirectional" if network.bidirectional else "reverse" if network.reverse else "forward"
+    attributes: dict[str, Any] = {"hidden_size": hidden, "direction": direction}
     if name == "gru":
         attributes["linear_before_reset"] = 1
     if NODES[name][0] == "RNN":
@@ -71,12 +37,24 @@ def _emit_layer(
         shapes=[(steps, len(weights), batch, hidden), *(state.shape for state in states)],
     )
     y, *final = (result.to(x.device) for result in results)  # the exporter makes them on the CPU
-    y = y.transpose(1, 2).flatten(2)
-    if lengths is None:
-        return [y, *final]
-    is_active = torch.arange(steps, device=x.device)[:, None, None] < lengths[:, None]
-    final = [torch.where(lengths[:, None] > 0, *pair) for pair in zip(final, states, strict=True)]
-    return [y.masked_fill(~is_active, 0), *final]
+    y = without_padding(y.transpose(1, 2).flatten(2), call.sequences)
+    if network.all_states:
+        return [y, y]
+    if lengths is not None:
+        final = [torch.where(lengths[:, None] > 0, *pair) for pair in zip(final, states, strict=True)]
+    return [y, *final]
+
+
+def _has_node(call: Call) -> bool:
+    """ONNX's own clip is of the gates, so it is not `cell_clip`. A node returns no history but that of h."""
+    network = call.schedule.network
+    return (
+        network.cell in CELLS.values()
+        and call.schedule.dtype in NODE_DTYPES
+        and call.sequences.resets is None
+        and not network.proj_size
+        and not (network.all_states and network.cell.states > 1)
+    )
 
 
 def _node_weights(network: Network, weights: Weights) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,7 +15,6 @@ from ostinato.engine.call import Call, schedule_of
 from ostinato.engine.choice import Choice
 from ostinato.engine.run import running_on
 from ostinato.engine.saving import readable, require_forms, result_shapes
-from ostinato.integrations.onnx import refuse_inexpressible
 from ostinato.spec.layer import Layer
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Sequences
@@ -91,10 +90,7 @@ def recurrence(*arguments: Any) -> list[Tensor]:
 
 @recurrence.register_fake
 def _(*arguments: Any) -> list[Tensor]:
-    network, sequences, state_shape, inputs = checked(arguments[:5], arguments[6], arguments[7], True)
-    # After a refusal the ONNX exporter tries again with Dynamo, which ends up here and would hide the reason.
-    if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
-        refuse_inexpressible(network, sequences)
+    network, _, state_shape, inputs = checked(arguments[:5], arguments[6], arguments[7], True)
     return _blank_results(network, inputs[0], state_shape, arguments[-1])
 
 

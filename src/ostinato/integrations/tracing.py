@@ -12,8 +12,7 @@ from ostinato.engine import checks
 from ostinato.engine.call import needs_gradients
 from ostinato.engine.choice import current_choice
 from ostinato.errors import UnsupportedError
-from ostinato.integrations.onnx import emit_nodes
-from ostinato.integrations.operators import checked, recurrence
+from ostinato.integrations.operators import recurrence
 
 
 def can_trace(input: Any) -> bool:
@@ -43,8 +42,6 @@ def run_traced(
         # Unlike as_tensor, tensor keeps a list's values out of the compiler's guards.
         lengths = (lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)).to(x.device)
     arguments = (x, states, weights, lengths, resets)
-    if is_exporting() and torch.onnx.is_in_onnx_export():
-        return emit_nodes(*checked(arguments, network, batch_major, True), dropout)
     seed = Dropout.draw_seed(x.device) if dropout or has_masks else None
     # An exported program is mostly run for inference, and its backward pass can run forward again.
     saves = needs_gradients((x, *states, *weights)) and not is_exporting()

@@ -103,7 +103,7 @@ class LoopScan(Scan):
     def _forward_direction(self, args: ScanArgs, grid: Grid, x: Tensor, direction: int) -> tuple[list[States], States]:
         """The states after each step, and at the end."""
         cell, weights, is_reversed = self.layer.cell, self._widened(args, direction), direction or self.layer.reverse
-        products = self._input_products(x.flatten(0, 1), weights).unflatten(0, x.shape[:2])
+        products = self.input_products(x.flatten(0, 1), weights).unflatten(0, x.shape[:2])
         if args.mask is not None:
             products = torch.cat([products, grid.spread(args.mask[:, direction]).to(self.dtype)], 2)
         inputs, restarts = products.unbind(), grid.restarts(is_reversed)
@@ -112,19 +112,12 @@ class LoopScan(Scan):
         outputs, records = [], []
         for step in range(len(inputs))[:: -1 if is_reversed else 1]:
             before = _cleared(states, restarts, step, cell.kept_state)
-            slots = list(inputs[step].chunk(cell.inputs, 1))
-            recurrent = self._linear(before[0], weights.matrices[0], weights.recurrent_bias).chunk(cell.gates, 1)
-            for slot, product in zip(self.cell.recurrent_slots, recurrent, strict=True):
-                if slot < cell.gates:
-                    slots[slot] = slots[slot] + product
-                else:  # the cell reads this product by itself, and such slots come last
-                    slots.append(product)
+            slots = self.slots(inputs[step], before, weights)
             pre, read = (*slots, *vectors), before
             if self.differentiable:  # a slope that is not finite in the padding must not reach the weights
                 pre, read = (grid.hold(step, own, tuple(map(Tensor.detach, own))) for own in (pre, read))
-            unprojected, *memory = self.cell.step(pre, read)
-            output = unprojected if not self.layer.proj_size else self._linear(unprojected, weights.matrices[1])
-            states = grid.hold(step, (output, *memory), states)
+            unprojected, new = self.advance(pre, read, weights)
+            states = grid.hold(step, new, states)
             outputs.append(states)
             if args.saves:
                 records.append((torch.cat(slots, 1), *before, *([unprojected] if self.layer.proj_size else [])))
@@ -137,6 +130,24 @@ class LoopScan(Scan):
             for column, steps in zip((0, *layout.states, layout.unprojected), zip(*records, strict=True), strict=False):
                 args.record[:, direction, column : column + steps[0].shape[1]] = grid.collect(steps)
         return outputs, states
+
+    def slots(self, inputs: Tensor, states: States, weights: Weights) -> list[Tensor]:
+        """A step's pre-activations, from its input products and the states that enter it."""
+        cell = self.layer.cell
+        slots = list(inputs.chunk(cell.inputs, 1))
+        recurrent = self._linear(states[0], weights.matrices[0], weights.recurrent_bias).chunk(cell.gates, 1)
+        for slot, product in zip(self.cell.recurrent_slots, recurrent, strict=True):
+            if slot < cell.gates:
+                slots[slot] = slots[slot] + product
+            else:  # the cell reads this product by itself, and such slots come last
+                slots.append(product)
+        return slots
+
+    def advance(self, pre: States, states: States, weights: Weights) -> tuple[Tensor, States]:
+        """The rest of a step, from its slots and the cell's vectors: the cell's first result, and the new states."""
+        unprojected, *memory = self.cell.step(pre, states)
+        output = unprojected if not self.layer.proj_size else self._linear(unprojected, weights.matrices[1])
+        return unprojected, (output, *memory)
 
     def _backward(self, args: ScanArgs, gradients: Tensor) -> Tensor:
         grid = Grid(args.sequences, gradients.device)
@@ -207,7 +218,7 @@ class LoopScan(Scan):
                 if target is not None:
                     target.view(-1, *state.shape)[slot] = state
 
-    def _input_products(self, x: Tensor, weights: Weights) -> Tensor:
+    def input_products(self, x: Tensor, weights: Weights) -> Tensor:
         if weights.input_matrix is not None:
             return self._linear(x, weights.input_matrix, weights.input_bias)
         repeated = x.repeat(1, self.layer.cell.gates)
