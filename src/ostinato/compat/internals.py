@@ -65,6 +65,9 @@ _FakeTensor = _find("torch._subclasses:FakeTensor")
 # Without this, the ONNX exporter takes a program only once it is decomposed.
 FunctionalMode = _find("torch._subclasses.functional_tensor:FunctionalTensorMode")
 
+# Without this, `FlopCounterMode` misses the kernels of an eager call.
+_dispatch_mode_at = _find("torch._C:_get_dispatch_stack_at", lambda index: None)
+
 # Without this, a repeated call on a CPU takes some microseconds longer.
 TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards")
 
@@ -74,11 +77,13 @@ saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks"
 assert_on_device = _require("torch:_assert_async", "lengths on a GPU")
 add_each = _require("torch:_foreach_add_", "accumulating gradients")
 copy_each = _require("torch:_foreach_copy_", "writing gradients to `out`")
-dispatch_modes_off = _require("torch._C:_DisableTorchDispatch", "Triton's interpreter")
+dispatch_modes_off = _require("torch._C:_DisableTorchDispatch", "Triton's interpreter and FlopCounterMode")
 _is_forward_grad_enabled = _require("torch._C:_is_fwd_grad_enabled", "a cell of your own")
 
 scan = _require("torch._higher_order_ops.scan:scan_op", "exporting a loop")
 _tree_flatten = _require("torch.utils._pytree:tree_flatten", "exporting a loop")
+
+FLOP_COUNTER = "torch.utils.flop_counter"  # importing it imports Triton
 
 _MODE = "torch.utils._python_dispatch:TorchDispatchMode"
 _Mode: Any = _find(_MODE) or type("Missing", (), {"__init__": _require(_MODE, "its own algorithms")})
@@ -142,6 +147,13 @@ def tensors_in(nested: Any) -> tuple[list[Tensor], Callable[[Iterable[Tensor]], 
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)], replaced_by
 
 
+def symbols_in(sizes: Iterable[Any]) -> list[torch.SymInt]:
+    """The unknowns that any symbolic sizes are computed from."""
+    symbolic = [size.node for size in sizes if isinstance(size, torch.SymInt)]
+    symbols = sorted({symbol for node in symbolic for symbol in node.expr.free_symbols}, key=str)
+    return [symbolic[0].shape_env.create_symintnode(symbol, hint=None) for symbol in symbols]
+
+
 def is_in_custom_function() -> bool:
     """An `autograd.Function` turns forward-mode derivatives off while it runs, which `no_grad` does not."""
     return not (_is_forward_grad_enabled() or torch.is_inference_mode_enabled())
@@ -158,6 +170,11 @@ def is_symbolic(x: Any) -> bool:
     if dispatch_mode_count() and any(key is None or _dispatch_mode(key) is not None for key in _SYMBOLIC_MODES):
         return True
     return type(x) is _FakeTensor or _is_included(_PRE_DISPATCH)
+
+
+def is_counting_flops() -> bool:
+    count = dispatch_mode_count()
+    return count > 0 and any(type(_dispatch_mode_at(at)).__module__ == FLOP_COUNTER for at in range(count))
 
 
 def is_backward_followed() -> bool:

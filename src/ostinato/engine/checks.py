@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato.compat.internals import assert_on_device, is_any_autocast_on, is_jit_tracing, lacks_memory
+from ostinato.compat.internals import assert_on_device, is_any_autocast_on, lacks_memory
 from ostinato.errors import UnsupportedError
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import MAX_ROWS, Sequences, send_to
@@ -47,11 +47,6 @@ def addressable(tensor: Any) -> Any:
         if lacks_memory(tensor) and not tensor.is_cpu:
             raise UnsupportedError(f"the kernels cannot read a {type(tensor).__name__}: pass plain tensors")
     return tensor.resolve_neg().contiguous()
-
-
-def refuse_jit_tracing(what: str) -> None:
-    if is_jit_tracing():
-        raise UnsupportedError(f"TorchScript cannot record ostinato's {what}: call ostinato.restore(model)")
 
 
 def autocast(tensor: Any) -> Any:

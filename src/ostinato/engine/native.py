@@ -10,7 +10,7 @@ from torch import Tensor
 from ostinato.backends.loop import LOOP
 from ostinato.backends.masks import Dropout
 from ostinato.compat.dynamo import untraced
-from ostinato.compat.internals import autocast_off, is_jit_tracing
+from ostinato.compat.internals import autocast_off
 from ostinato.engine.autograd import Tensors, differentiate, in_places, save, split_inputs
 from ostinato.engine.call import Call
 from ostinato.engine.saving import checking_hooks, forms_of
@@ -73,7 +73,7 @@ def _run_layers(
 ) -> Tensors:
     network, sequences, hx = call.schedule.network, call.sequences, states if len(states) > 1 else states[0]
     has_backward = call.schedule.trains
-    if has_backward and (x.is_cuda or network.cell.name == "lstm") and not is_jit_tracing():
+    if has_backward and (x.is_cuda or network.cell.name == "lstm"):
         # oneDNN and cuDNN save what they are given, and a view stays if a weight's `data` is replaced.
         weights = [weight.view_as(weight) if type(weight) is torch.nn.Parameter else weight for weight in weights]
     # cuDNN differentiates only in training mode, which differs from evaluation in nothing but dropout.

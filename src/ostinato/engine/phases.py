@@ -17,7 +17,7 @@ from ostinato.backends.interface import Scan, ScanArgs
 from ostinato.backends.loop import LOOP
 from ostinato.backends.loop.scan import LoopScan
 from ostinato.compat.internals import dispatch_mode_count
-from ostinato.engine import wavefront
+from ostinato.engine import counting, wavefront
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.products import room_for_gradients, weight_gradients, write_input_gradient, write_input_products
 from ostinato.errors import NotResidentError
@@ -54,6 +54,7 @@ def _new_states(call: Call, like: Tensor, wanted: Sequence[bool]) -> list[Tensor
 
 
 @_replayed
+@counting.counted(counting.of_forward)
 def forward(
     call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]
 ) -> tuple[Tensor | None, list[Tensor | None], Any]:
@@ -147,6 +148,7 @@ def differentiable_forward(
 
 
 @_replayed
+@counting.counted(counting.of_data_gradients, "wants_dx")
 def backward_data(
     call: Call,
     saved: Saved,
@@ -217,6 +219,7 @@ def backward(
 
 
 @_replayed
+@counting.counted(counting.of_weight_gradients, "wanted")
 def backward_weights(
     call: Call, saved: Saved, gradients: Sequence[LayerGradients], wanted: Sequence[bool]
 ) -> list[Tensor | None]:

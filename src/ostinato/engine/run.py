@@ -12,7 +12,7 @@ from ostinato.compat.internals import autocast_off, current_gpu
 from ostinato.engine import phases
 from ostinato.engine.autograd import Recurrence
 from ostinato.engine.call import Call, OptionalStates
-from ostinato.engine.checks import addressable, refuse_jit_tracing
+from ostinato.engine.checks import addressable
 from ostinato.engine.native import run_native
 
 
@@ -30,7 +30,6 @@ def run(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor
     if x.is_cuda and x.get_device() != current_gpu():
         with torch.cuda.device(x.device):
             return run(call, x, initial, weights)
-    refuse_jit_tracing("algorithms")
     if not x.numel():
         return run_empty(call, x, initial, weights)
     with autocast_off():

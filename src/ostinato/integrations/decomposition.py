@@ -12,8 +12,7 @@ from torch import Tensor
 
 from ostinato.backends.loop import LOOP
 from ostinato.backends.loop.scan import LoopScan, States
-from ostinato.backends.masks import Dropout
-from ostinato.compat.internals import scan, tensors_in
+from ostinato.compat.internals import scan, symbols_in, tensors_in
 from ostinato.engine.autograd import split_inputs
 from ostinato.engine.call import Call
 from ostinato.engine.choice import AUTOMATIC
@@ -27,6 +26,14 @@ from ostinato.spec.sequences import Sequences
 # (call, layer, x, initial states, weights) -> [y, *final states or histories]. The data is [steps, batch, width], and
 # a state is [directions, batch, width].
 LayerForm = Callable[[Call, int, Tensor, list[Tensor], list[Weights]], list[Tensor]]
+
+
+class _TimeMajor(Sequences):
+    def coordinates(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Without a remainder by a symbolic size, which the ONNX exporter cannot translate."""
+        step, sequence = torch.arange(self.steps, device=device), torch.arange(self.batch, device=device)
+        step, sequence = torch.broadcast_tensors(step[:, None], sequence)
+        return step.flatten(), sequence.flatten()
 
 
 def decomposed(run_layer: LayerForm, *arguments: Any) -> list[Tensor]:
@@ -45,10 +52,9 @@ def decomposed(run_layer: LayerForm, *arguments: Any) -> list[Tensor]:
         return data.transpose(0, 1) if batch_major else data if is_batched else data.squeeze(1)
 
     resets = None if given.resets is None else time_major(given.resets)
-    sequences = Sequences.padded(steps, batch, False, given.lengths, resets)
+    sequences = _TimeMajor.padded(steps, batch, False, given.lengths, resets)
     schedule = Schedule(network, x.dtype, "exact", steps, batch, sequences.layout, False, Route(LOOP, ""), AUTOMATIC, 0)
-    masks = None if seed is None else Dropout(dropout, seed, _coordinates(sequences, x.device))
-    call, x, finals = Call(schedule, sequences, state_shape, dropout, masks=masks), time_major(x), []
+    call, x, finals = Call(schedule, sequences, state_shape, dropout).seeded(seed), time_major(x), []
     initial = [
         x.new_zeros(state_shape[0], batch, size) if state is None else state if is_batched else state.unsqueeze(1)
         for state, size in zip(initial, network.state_sizes, strict=True)
@@ -63,13 +69,6 @@ def decomposed(run_layer: LayerForm, *arguments: Any) -> list[Tensor]:
     else:
         states = [torch.cat(own) if is_batched else torch.cat(own).squeeze(1) for own in zip(*finals, strict=True)]
     return [as_given(x).contiguous(), *states]
-
-
-def _coordinates(sequences: Sequences, where: torch.device) -> tuple[Tensor, Tensor]:
-    """As `Sequences.coordinates`, whose remainders by a symbolic size the ONNX exporter cannot translate."""
-    step, sequence = (torch.arange(size, device=where) for size in (sequences.steps, sequences.batch))
-    step, sequence = torch.broadcast_tensors(step[:, None], sequence)
-    return step.flatten(), sequence.flatten()
 
 
 def without_padding(data: Tensor, sequences: Sequences) -> Tensor:
@@ -142,16 +141,20 @@ def _over_time(
             states, outputs[at] = step(states, with_sliced([own[at] for own in sliced]), fixed)
         return states, [torch.stack(own) for own in zip(*map(outputs.get, range(steps)), strict=True)]
 
+    # Inductor sizes the outputs from the symbols, which would leave the ONNX exporter nodes that it cannot translate.
+    # And its C++ does not compile if it reuses an output for the next result of that size: a spare column stops that.
+    symbols, spare = ([], 0) if torch.onnx.is_in_onnx_export() else (symbols_in([steps, *states[0].shape]), 1)
+
     def body(*tensors: Tensor) -> list[Tensor]:
         end = count + len(sliced)
         new, outputs = step(tensors[:count], with_sliced(tensors[count:end]), with_whole(tensors[end:]))
-        return _apart([*new, *outputs])
+        return _apart([*new, *(torch.cat([own, own[:, :spare]], 1) if spare else own for own in outputs)])
 
     def in_order(tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor.flip(0) if is_reversed else tensor for tensor in tensors]
 
-    results = scan(body, _apart(states), in_order(sliced), tuple(_apart(whole)))
-    return results[:count], in_order(results[count:])
+    results = scan(body, _apart(states), in_order(sliced), (*_apart(whole), *symbols))
+    return results[:count], in_order([own[..., : own.shape[-1] - spare] for own in results[count:]])
 
 
 def _apart(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -4,13 +4,16 @@ Forward returns [y, *final states], and if it saves, [*the inputs of the upper l
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ostinato.cells.tracing import trace
-from ostinato.engine import autograd, checks
+from ostinato.compat.importing import when_imported
+from ostinato.compat.internals import FLOP_COUNTER
+from ostinato.engine import autograd, checks, counting
 from ostinato.engine.call import Call, schedule_of
 from ostinato.engine.choice import Choice
 from ostinato.engine.run import running_on
@@ -140,3 +143,22 @@ def _differentiate(ctx: Any, output_gradients: list[Tensor | None]) -> tuple[Any
 
 
 recurrence.register_autograd(_differentiate, setup_context=_save)
+
+
+def _forward_flops(x: Sequence[int], *arguments: Any, **_: Any) -> int:
+    """The counter passes each tensor's shape."""
+    return 2 * prod(x[:-1]) * counting.of_forward(network_from(arguments[5]))
+
+
+def _backward_flops(given: Any, saved: Any, wanted: list[bool], x: Sequence[int], *arguments: Any, **_: Any) -> int:
+    network, of_weights = network_from(arguments[5]), wanted[1 + len(arguments[0]) :]
+    count = counting.of_data_gradients(network, wanted[0]) + counting.of_weight_gradients(network, of_weights)
+    return 2 * prod(x[:-1]) * count
+
+
+def _register_flops(counter: Any) -> None:
+    counter.register_flop_formula(torch.ops.ostinato.recurrence)(_forward_flops)
+    counter.register_flop_formula(torch.ops.ostinato.recurrence_backward)(_backward_flops)
+
+
+when_imported(FLOP_COUNTER, _register_flops)

@@ -13,7 +13,7 @@ from ostinato.compat.internals import (
     allows_tf32,
     current_gpu,
     is_any_autocast_on,
-    is_jit_tracing,
+    is_counting_flops,
     is_transformed,
     lacks_memory,
 )
@@ -28,7 +28,7 @@ CALLS: dict[Hashable, Call] = {}
 
 def signature_of(settings: Hashable, x: Any, others: Sequence[Any]) -> tuple[Any, ...] | None:
     """`settings` are whatever else decides the call. None if the tensors need more than `run_addressable` does."""
-    if type(x) is not Tensor or is_transformed() or is_any_autocast_on() or is_jit_tracing():
+    if type(x) is not Tensor or is_transformed() or is_any_autocast_on() or is_counting_flops():
         return None
     if x.is_cuda and x.get_device() != current_gpu():
         return None

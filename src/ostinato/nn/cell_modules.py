@@ -1,16 +1,17 @@
 """LSTMCell, GRUCell and RNNCell: one step of one layer."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
 from ostinato.compat.dynamo import is_between_graphs, runs_eagerly, untraced
-from ostinato.compat.internals import is_symbolic, is_transformed
+from ostinato.compat.internals import is_jit_tracing, is_symbolic, is_transformed
 from ostinato.engine import checks
 from ostinato.engine.call import Call
 from ostinato.engine.run import run, run_addressable
+from ostinato.integrations import torchscript
 from ostinato.integrations.tracing import can_trace, run_traced_step
 from ostinato.integrations.transforms import run_transformed
 from ostinato.nn.call_cache import CALLS, remember, signature_of
@@ -63,6 +64,9 @@ class CellModule(nn.RNNCellBase):
     def _unpack_states(self, hx: Any) -> list[Any]:
         return checks.unpack_states(hx, 2 if self._mode == "LSTM" else 1)
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise torchscript.script_refusal("")
+
     @runs_eagerly
     def _run_eagerly(self, x: Any, hx: Any) -> Any:
         return self._serve(is_between_graphs(), x, hx)
@@ -70,6 +74,10 @@ class CellModule(nn.RNNCellBase):
     @untraced
     def _serve(self, is_compiled: bool, x: Any, hx: Any) -> Any:
         network, initial = network_with(*self._network_arguments()), self._unpack_states(hx)
+        if is_jit_tracing():
+            torchscript.require_traceable(network.extension)
+            states = super().forward(x, hx)
+            return states if isinstance(states, tuple) else (states,)
         weights = current_weights(self, network.weight_kinds[0])
         if call := CALLS.get(signature := signature_of((network, is_compiled), x, initial + weights)):
             if x.is_cpu:

@@ -1,7 +1,7 @@
 """LSTM, GRU and RNN."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -9,11 +9,12 @@ from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from ostinato.compat.dynamo import is_between_graphs, runs_eagerly, untraced
-from ostinato.compat.internals import is_symbolic, is_transformed
+from ostinato.compat.internals import is_jit_tracing, is_symbolic, is_transformed
 from ostinato.engine import checks
 from ostinato.engine.call import Call, needs_gradients
 from ostinato.engine.checks import ArgumentError, Lengths
 from ostinato.engine.run import run, run_addressable
+from ostinato.integrations import torchscript
 from ostinato.integrations.tracing import can_trace, run_traced
 from ostinato.integrations.transforms import run_transformed
 from ostinato.nn.call_cache import CALLS, remember, signature_of, with_masks
@@ -92,12 +93,26 @@ class SequenceModule(StackModule):
         states = [by_step(own, directions, batch_major) for own in states] if all_states else states
         return _lying_time_major(output) if batch_major else output, self._pack_states(states)
 
+    def _record(self, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None, all_states: bool) -> Any:
+        """Under `torch.jit.trace`."""
+        network = self._network(all_states)
+        used = {"resets": resets is not None, "heads": network.dense is not network}
+        torchscript.require_traceable(next(filter(used.get, used), network.extension))
+        if lengths is None:
+            return super().forward(input, hx)
+        return torchscript.by_packing(super().forward, input, hx, lengths, self.batch_first)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise torchscript.script_refusal(self._extension())
+
     @runs_eagerly
     def _run_eagerly(self, *arguments: Any) -> Any:
         return self._serve(is_between_graphs(), *arguments)
 
     @untraced
     def _serve(self, is_compiled: bool, input: Any, hx: Any, lengths: Lengths, resets: Any, all_states: bool) -> Any:
+        if is_jit_tracing():
+            return self._record(input, hx, lengths, resets, all_states)
         network, initial = self._network(all_states), self._unpack_states(hx)
         weights = current_weights(self, network.weight_shapes)
         settings = network, self.batch_first, self._dropout_now(), lengths is None, resets is None, is_compiled
@@ -191,7 +206,6 @@ def _history_by_step(history: Tensor, call: Call) -> Tensor:
 
 
 def _packed_sequences(input: PackedSequence) -> Sequences:
-    checks.refuse_jit_tracing("packed input")  # it would keep these sizes as constants
     sizes = input.batch_sizes.tolist()
     if not sizes or sizes[-1] <= 0 or sizes != sorted(sizes, reverse=True) or sum(sizes) != len(input.data):
         raise ArgumentError("input.batch_sizes must be positive, never rise, and sum to the rows of input.data")

@@ -9,7 +9,7 @@ from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
 from ostinato.compat.dynamo import constant
-from ostinato.compat.internals import is_jit_tracing, lacks_memory
+from ostinato.compat.internals import is_counting_flops, lacks_memory
 from ostinato.engine.call import OptionalStates, needs_gradients, schedule_of
 from ostinato.engine.choice import current_choice
 from ostinato.engine.schedule import Schedule
@@ -36,7 +36,7 @@ def as_fx_leaf(module: nn.Module, forward: Any, input: Proxy, hx: Any, **options
         # Whatever led here has been traced already, and the node would run it again.
         raise TraceError(
             f"torch.fx cannot trace {name or 'the model'}, which has hooks or a forward of its own: "
-            "call ostinato.restore before tracing, and ostinato.accelerate on the result"
+            "trace with a torch.fx.Tracer whose is_leaf_module is true of it"
         )
     given = {option: value for option, value in options.items() if value is not None and value is not False}
     return tracer.create_proxy("call_module", name, (input, hx), given)
@@ -66,6 +66,8 @@ def eager_schedule(
         obstacle = "resets" if sequences.lengths is None else "lengths"
     elif is_compiled and choice.name != "native":
         obstacle = operators.OBSTACLE
+    elif choice.name != "native" and is_counting_flops():
+        obstacle = obstacle or "count of its products in FlopCounterMode"
     tensors = *weights, x, *initial
     # On a GPU such calls are refused, since the other ways are too slow to pass unnoticed.
     unseen = _hidden_from_kernels(tensors, weights) if x.is_cpu and choice.name == "auto" and not is_transformed else ""
@@ -74,8 +76,6 @@ def eager_schedule(
 
 
 def _hidden_from_kernels(tensors: OptionalStates, weights: Sequence[Tensor]) -> str:
-    if is_jit_tracing():
-        return "TorchScript cannot record the kernels"
     if not PLAIN_WEIGHTS.issuperset(map(type, weights)):
         return "the weights are of a subclass of Tensor"
     if any(tensor is not None and (lacks_memory(tensor) or tensor.layout != torch.strided) for tensor in tensors):
