@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import ostinato
 from ostinato.spec.storage import network_text
 from support.children import run_python
-from support.models import DEVICE, HIDDEN, assert_close, draw, draw_masks, results, stepper, tagger, torch_twin
+from support.models import DEVICE, HIDDEN, assert_close, draw, draw_masks, dynamic_shapes, results, stepper, tagger, torch_twin
 
 
 @pytest.fixture(autouse=True)
@@ -143,9 +143,7 @@ def test_importing_leaves_dynamo_alone():
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_has_a_dynamic_length_and_survives_saving(strict):
-    model, steps, batch = tagger(), torch.export.Dim("steps"), torch.export.Dim("batch")
-    shapes = {"x": {0: steps, 1: batch}, "lengths": (batch,), "resets": (steps, batch)}
-    file = io.BytesIO()
+    model, shapes, file = tagger(), dynamic_shapes(["x", "lengths", "resets"]), io.BytesIO()
     torch.export.save(torch.export.export(model, (draw(),), draw_masks(), dynamic_shapes=shapes, strict=strict), file)
     loaded = torch.export.load(file).module()
     for shape in ((11, 4), (1, 2)):

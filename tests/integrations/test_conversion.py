@@ -152,8 +152,8 @@ def test_only_a_module_is_converted():
 def test_torchscript_and_quantization_work_after_restore():
     model, x = Scriptable(), torch.randn(5, 3, HIDDEN)
     want = model(x)
-    with torch.no_grad(), ostinato.algorithm("loop"), pytest.raises(ostinato.UnsupportedError, match="restore"):
-        torch.jit.trace(model, x)
+    with pytest.raises(ostinato.UnsupportedError, match="restore"):
+        torch.jit.script(model)
     ostinato.restore(model)
     assert_close(torch.jit.script(model)(x), want)
     assert_close(torch.jit.trace(model, x)(x), want)

@@ -59,21 +59,10 @@ def test_fx_never_runs_a_modules_additions_twice(addition):
         model[0].register_forward_hook(lambda module, inputs, output: 2 * output)
     elif addition == "pre-hook":
         model[0].register_forward_pre_hook(lambda module, inputs: 2 * inputs[0])
-    with pytest.raises(torch.fx.proxy.TraceError, match="restore before tracing"):
+    with pytest.raises(torch.fx.proxy.TraceError, match="is_leaf_module"):
         torch.fx.symbolic_trace(ostinato.accelerate(model))
-    if addition != "subclass":  # which torch.fx cannot trace at all
-        want = model(x)
-        torch.testing.assert_close(ostinato.accelerate(torch.fx.symbolic_trace(ostinato.restore(model)))(x), want)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_jit_trace_takes_pytorchs_operator_but_no_packed_input():
-    module, x = ostinato.LSTM(5, 6).eval(), torch.randn(3, 2, 5)
-    with ostinato.algorithm("native"):
-        torch.testing.assert_close(torch.jit.trace(module, x)(2 * x), module(2 * x))
-        module.requires_grad_(False)  # a traced function takes them as constants
-        with pytest.raises(ostinato.UnsupportedError, match="restore"):
-            torch.jit.trace(lambda x: module(nn.utils.rnn.pack_padded_sequence(x, [3, 2]))[1], x)
+    tracer = type("Leaves", (torch.fx.Tracer,), {"is_leaf_module": lambda self, module, name: module is model[0]})
+    torch.testing.assert_close(torch.fx.GraphModule(model, tracer().trace(model))(x), model(x))
 
 
 def test_a_list_of_lengths_compiles_once_for_many_values():

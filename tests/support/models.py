@@ -65,6 +65,12 @@ def draw_masks(steps=5, batch=3):
     return {"lengths": lengths, "resets": torch.rand(steps, batch, device=DEVICE) < 0.3}
 
 
+def dynamic_shapes(names):
+    """Of these among a tagger's arguments, for any length and batch."""
+    steps, batch = torch.export.Dim("steps"), torch.export.Dim("batch")
+    return {name: {0: batch} if name == "lengths" else {0: steps, 1: batch} for name in names}
+
+
 def loss_of(outputs):
     return sum(output.float().sin().sum() for output in outputs)
 

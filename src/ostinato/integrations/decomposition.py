@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ostinato.backends.loop import LOOP
 from ostinato.backends.loop.scan import LoopScan, States
-from ostinato.compat.internals import scan, symbols_in, tensors_in
+from ostinato.compat.internals import assert_on_device, scan, symbols_in, tensors_in
 from ostinato.engine.autograd import split_inputs
 from ostinato.engine.call import Call
 from ostinato.engine.choice import AUTOMATIC
@@ -55,6 +55,10 @@ def decomposed(run_layer: LayerForm, *arguments: Any) -> list[Tensor]:
     sequences = _TimeMajor.padded(steps, batch, False, given.lengths, resets)
     schedule = Schedule(network, x.dtype, "exact", steps, batch, sequences.layout, False, Route(LOOP, ""), AUTOMATIC, 0)
     call, x, finals = Call(schedule, sequences, state_shape, dropout).seeded(seed), time_major(x), []
+    if sequences.lengths is not None and not torch.onnx.is_in_onnx_export():
+        is_bounded = sequences.lengths.clamp(0, steps) == sequences.lengths
+        assert_on_device(is_bounded.all(), "lengths must lie between 0 and the input's number of steps")
+        x = without_padding(x, sequences)  # a NaN there would reach the weights' gradients
     initial = [
         x.new_zeros(state_shape[0], batch, size) if state is None else state if is_batched else state.unsqueeze(1)
         for state, size in zip(initial, network.state_sizes, strict=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ostinato.compat.internals import FunctionalMode
+from ostinato.compat.internals import FunctionalMode, tensors_in
 from ostinato.integrations.decomposition import decomposed, looped_layer
 from ostinato.integrations.onnx import onnx_layer
 from ostinato.integrations.operators import recurrence
@@ -30,7 +30,9 @@ def _functionalized(mode: Any, operator: Any, types: Any, arguments: Any, option
     if not torch.onnx.is_in_onnx_export():
         return mode.__torch_dispatch__(operator, types, arguments, options)
     with mode:
-        return decomposed(onnx_layer, *arguments)
+        tensors, with_tensors = tensors_in(arguments)
+        # Or the exporter would differentiate each loop, which is slow and fails on a variance.
+        return decomposed(onnx_layer, *with_tensors(tensor.detach() for tensor in tensors))
 
 
 if FunctionalMode:

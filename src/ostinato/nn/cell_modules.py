@@ -65,7 +65,7 @@ class CellModule(nn.RNNCellBase):
         return checks.unpack_states(hx, 2 if self._mode == "LSTM" else 1)
 
     def __prepare_scriptable__(self) -> NoReturn:
-        raise torchscript.script_refusal("")
+        raise torchscript.script_refusal(network_with(*self._network_arguments()).extension)
 
     @runs_eagerly
     def _run_eagerly(self, x: Any, hx: Any) -> Any:
