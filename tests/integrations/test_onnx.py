@@ -1,7 +1,9 @@
 """torch.onnx.export, checked in onnxruntime."""
 
+import contextlib
 import io
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -89,13 +91,14 @@ def test_unbatched_cells(dtype, nodes):
 
 class EveryPrimitive(nn.Module):
     def forward(self, first, second):
-        masks, numbers, results = [first < 0.5, second < 0.5], [first, second], []
-        for name, primitive in PRIMITIVES.items():
-            operands = masks[: primitive.mask_operands] + numbers * (name == "where" or not primitive.mask_operands)
-            try:
-                results.append(primitive.pytorch(*operands).float())
-            except TypeError:  # it takes one operand
-                results.append(primitive.pytorch(first).float())
+        results = []
+        for primitive in PRIMITIVES.values():
+            operands = [first < 0.5, second < 0.5][: primitive.mask_operands] + [first, second, first]
+            for count in (3, 2, 1):
+                with contextlib.suppress(TypeError):  # it takes fewer
+                    results.append(primitive.pytorch(*operands[:count]).float())
+                    break
+        assert len(results) == len(PRIMITIVES)
         return results
 
 
@@ -106,8 +109,6 @@ def test_every_primitive_of_a_cell_translates():
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_torchscript_exporter_takes_what_torch_nn_can_express():
-    import onnx
-
     model, x, file = tagger(ostinato.GRU, 1).eval(), draw(9, 3), io.BytesIO()
     torch.onnx.export(model, (draw(),), file, dynamo=False, input_names=["x"], dynamic_axes={"x": [0]})
     found, run = loaded(onnx.load_from_string(file.getvalue()))

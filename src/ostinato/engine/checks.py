@@ -154,7 +154,7 @@ def _shaped_lengths(lengths: Any, batch_shape: tuple[int, ...]) -> Tensor:
         raise ArgumentError(
             f"lengths must have shape {list(batch_shape)}, one for each sequence, got {list(lengths.shape)}"
         )
-    return lengths.reshape(-1).long().contiguous()
+    return lengths.flatten().long().contiguous()
 
 
 def bounded_lengths(lengths: Tensor, steps: int, where: torch.device) -> Tensor:

@@ -157,6 +157,9 @@ def _over_time(
     def in_order(tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor.flip(0) if is_reversed else tensor for tensor in tensors]
 
+    if torch.__version__ < "2.13" and spare:  # its scan passes no gradient through states that start without one
+        link = torch.stack([own.flatten()[0] for own in (sliced[0], *whole)]).sum()
+        states = tuple(torch.where(link.new_zeros((), dtype=torch.bool), link, state) for state in states)
     results = scan(body, _apart(states), in_order(sliced), (*_apart(whole), *symbols))
     return results[:count], in_order([own[..., : own.shape[-1] - spare] for own in results[count:]])
 

@@ -35,9 +35,12 @@ def script_refusal(extension: str) -> UnsupportedError:
 
 def by_packing(forward: Callable[..., Any], x: Tensor, hx: Any, lengths: Any, batch_first: bool) -> Any:
     """`torch.nn`'s forward with `lengths`, in operations that keep neither them nor a size as a constant."""
+    if not isinstance(x, Tensor) or x.dim() != 3:
+        raise UnsupportedError("torch.jit.trace takes lengths only with a padded batch: pass input of 3 dimensions")
     lengths = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
     # Packing refuses an empty sequence, so it sees one step of it.
-    packed, final = forward(pack_padded_sequence(x, lengths.clamp(min=1).cpu(), batch_first, enforce_sorted=False), hx)
+    packed = pack_padded_sequence(x, lengths.masked_fill(lengths == 0, 1).cpu(), batch_first, enforce_sorted=False)
+    packed, final = forward(packed, hx)
     y = pad_packed_sequence(packed, total_length=x.shape[int(batch_first)])[0]
     is_empty = lengths.to(x.device)[:, None] == 0
     y = y.masked_fill(is_empty, 0)
