@@ -11,7 +11,18 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import ostinato
 from ostinato.spec.storage import network_text
 from support.children import run_python
-from support.models import DEVICE, HIDDEN, assert_close, draw, draw_masks, dynamic_shapes, results, stepper, tagger, torch_twin
+from support.models import (
+    DEVICE,
+    HIDDEN,
+    assert_close,
+    draw,
+    draw_masks,
+    dynamic_shapes,
+    results,
+    stepper,
+    tagger,
+    torch_twin,
+)
 
 
 @pytest.fixture(autouse=True)

@@ -132,7 +132,12 @@ def _step(loop: LoopScan, kept: Sequence[int], states: States, given: Any, weigh
 
 
 def _over_time(
-    step: Callable[..., tuple[States, States]], states: States, by_step: Any, fixed: Any, is_reversed: bool, unroll: bool
+    step: Callable[..., tuple[States, States]],
+    states: States,
+    by_step: Any,
+    fixed: Any,
+    is_reversed: bool,
+    unroll: bool,
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """Repeat `states, outputs = step(states, one step of by_step, fixed)`. Gives the last states and all outputs."""
     (sliced, with_sliced), (whole, with_whole), count = tensors_in(by_step), tensors_in(fixed), len(states)
