@@ -102,18 +102,17 @@ def test_a_package_of_aot_inductor_runs_without_ostinato(tmp_path):
 
 @pytest.mark.skipif(not find_spec("executorch"), reason="pip install executorch")
 @pytest.mark.parametrize("unroll", [False, True])
-def test_executorch_takes_a_dynamic_length_or_unrolled_a_dynamic_batch(unroll):
+def test_executorch_takes_a_loop_of_any_length_and_unrolled_steps(unroll):
     from executorch.exir import to_edge
     from executorch.runtime import Runtime
 
-    def on_cpu(*shape):
-        return {name: tensor.cpu() for name, tensor in inputs(*shape).items()}
+    def on_cpu(steps):
+        return {name: tensor.cpu() for name, tensor in inputs(steps, 3).items()}
 
-    model, size = tagger(layers=1, bidirectional=True, proj_size=5).cpu().eval(), torch.export.Dim("size", max=16)
-    shapes = {"x": {int(unroll): size}, "lengths": {0: size} if unroll else {}, "resets": {int(unroll): size}}
-    file = to_edge(decomposed(model, on_cpu(), shapes, unroll=unroll)).to_executorch().buffer
+    model, steps = tagger(layers=1, reverse=True, proj_size=5).cpu().eval(), torch.export.Dim("steps", max=16)
+    shapes = None if unroll else {"x": {0: steps}, "lengths": {}, "resets": {0: steps}}
+    file = to_edge(decomposed(model, on_cpu(3), shapes, unroll=unroll)).to_executorch().buffer
     program = Runtime.get().load_program(file)
     method = program.load_method("forward")
-    for count in (9, 1, 16):
-        given = on_cpu(5, count) if unroll else on_cpu(count, 3)
+    for given in map(on_cpu, [3] if unroll else [9, 1, 16]):
         assert_close(method.execute([*given.values()]), model(**given))

@@ -91,9 +91,9 @@ def test_unbatched_cells(dtype, nodes):
 
 class EveryPrimitive(nn.Module):
     def forward(self, first, second):
-        results = []
+        masks, results = [first < 0.5, second < 0.5], []
         for primitive in PRIMITIVES.values():
-            operands = [first < 0.5, second < 0.5][: primitive.mask_operands] + [first, second, first]
+            operands = [*masks[: primitive.mask_operands], first, second, first]
             for count in (3, 2, 1):
                 with contextlib.suppress(TypeError):  # it takes fewer
                     results.append(primitive.pytorch(*operands[:count]).float())

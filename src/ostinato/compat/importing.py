@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -10,13 +11,16 @@ from typing import Any
 def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
     """Call `action` with the module: now if it has been imported, and otherwise as soon as it is."""
 
+    def execute_and_act(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+        execute(module)
+        action(module)
+
     class Finder:
         @staticmethod
         def find_spec(fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
             spec: Any = PathFinder.find_spec(fullname, path, target) if fullname == name else None
             if spec is not None:
-                execute = spec.loader.exec_module
-                spec.loader.exec_module = lambda module: (execute(module), action(module))
+                spec.loader.exec_module = partial(execute_and_act, spec.loader.exec_module)
             return spec
 
     if name in sys.modules:

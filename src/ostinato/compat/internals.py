@@ -82,6 +82,7 @@ dispatch_modes_off = _require("torch._C:_DisableTorchDispatch", "Triton's interp
 _is_forward_grad_enabled = _require("torch._C:_is_fwd_grad_enabled", "a cell of your own")
 
 scan = _require("torch._higher_order_ops.scan:scan_op", "exporting a loop")
+SCAN_DROPS_GRADIENTS = torch.__version__ < "2.13"  # those that pass through a state whose first value needs none
 _tree_flatten = _require("torch.utils._pytree:tree_flatten", "exporting a loop")
 
 FLOP_COUNTER = "torch.utils.flop_counter"  # importing it imports Triton

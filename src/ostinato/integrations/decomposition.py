@@ -1,6 +1,6 @@
 """The forward operator in PyTorch's own, with batch and length left symbolic. Every export is derived from this.
 
-A step is the loop back end's. The time loop is PyTorch's `scan`, which exporters turn into a loop of their own.
+A step is the loop back end's.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ostinato.backends.loop import LOOP
 from ostinato.backends.loop.scan import LoopScan, States
-from ostinato.compat.internals import assert_on_device, scan, symbols_in, tensors_in
+from ostinato.compat.internals import assert_on_device, tensors_in
 from ostinato.engine.autograd import split_inputs
 from ostinato.engine.call import Call
 from ostinato.engine.choice import AUTOMATIC
@@ -20,6 +20,7 @@ from ostinato.engine.routing import Route
 from ostinato.engine.schedule import Schedule
 from ostinato.errors import UnsupportedError
 from ostinato.integrations.operators import checked
+from ostinato.integrations.time_loop import over_time
 from ostinato.spec.network import Weights
 from ostinato.spec.sequences import Sequences
 
@@ -110,7 +111,7 @@ def looped_layer(
         by_step = products.unflatten(0, x.shape[:2]), active, _restarts(sequences, is_reversed)
         entering = tuple(state[direction].to(loop.dtype) for state in states)
         own = own._replace(input_matrix=None, input_bias=None)
-        passes.append(_over_time(partial(_step, loop, kept), entering, by_step, own, is_reversed, unroll))
+        passes.append(over_time(partial(_step, loop, kept), entering, by_step, own, is_reversed, unroll))
     finals, histories = (zip(*parts, strict=True) for parts in zip(*passes, strict=True))
     outputs = [without_padding(torch.cat(own, 2), sequences).to(x.dtype) for own in histories]
     if network.all_states:
@@ -129,46 +130,3 @@ def _step(loop: LoopScan, kept: Sequence[int], states: States, given: Any, weigh
     if is_active is not None:
         new = tuple(torch.where(is_active, *pair) for pair in zip(new, states, strict=True))
     return new, tuple(new[at] for at in kept)
-
-
-def _over_time(
-    step: Callable[..., tuple[States, States]],
-    states: States,
-    by_step: Any,
-    fixed: Any,
-    is_reversed: bool,
-    unroll: bool,
-) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """Repeat `states, outputs = step(states, one step of by_step, fixed)`. Gives the last states and all outputs."""
-    (sliced, with_sliced), (whole, with_whole), count = tensors_in(by_step), tensors_in(fixed), len(states)
-    steps = sliced[0].shape[0]
-    if unroll and not isinstance(steps, int):
-        raise UnsupportedError("a dynamic length cannot be unrolled: export a fixed one, or leave unroll off")
-    if isinstance(steps, int) and (unroll or steps == 1):
-        outputs = {}
-        for at in range(steps)[:: -1 if is_reversed else 1]:
-            states, outputs[at] = step(states, with_sliced([own[at] for own in sliced]), fixed)
-        return states, [torch.stack(own) for own in zip(*map(outputs.get, range(steps)), strict=True)]
-
-    # Inductor sizes the outputs from the symbols, which would leave the ONNX exporter nodes that it cannot translate.
-    # And its C++ does not compile if it reuses an output for the next result of that size: a spare column stops that.
-    symbols, spare = ([], 0) if torch.onnx.is_in_onnx_export() else (symbols_in([steps, *states[0].shape]), 1)
-
-    def body(*tensors: Tensor) -> list[Tensor]:
-        end = count + len(sliced)
-        new, outputs = step(tensors[:count], with_sliced(tensors[count:end]), with_whole(tensors[end:]))
-        return _apart([*new, *(torch.cat([own, own[:, :spare]], 1) if spare else own for own in outputs)])
-
-    def in_order(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensor.flip(0) if is_reversed else tensor for tensor in tensors]
-
-    if torch.__version__ < "2.13" and spare:  # its scan passes no gradient through states that start without one
-        link = torch.stack([own.flatten()[0] for own in (sliced[0], *whole)]).sum()
-        states = tuple(torch.where(link.new_zeros((), dtype=torch.bool), link, state) for state in states)
-    results = scan(body, _apart(states), in_order(sliced), (*_apart(whole), *symbols))
-    return results[:count], in_order([own[..., : own.shape[-1] - spare] for own in results[count:]])
-
-
-def _apart(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A scan refuses tensors that share memory, and states whose strides change."""
-    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
