@@ -11,7 +11,7 @@ from torch import Tensor
 from ostinato.backends.loop import LOOP
 from ostinato.backends.masks import Dropout
 from ostinato.compat.dynamo import untraced
-from ostinato.compat.internals import autocast_off, is_jit_tracing
+from ostinato.compat.internals import autocast_off
 from ostinato.engine.autograd import Tensors, differentiate, in_places, save, split_inputs
 from ostinato.engine.call import Call
 from ostinato.engine.choice import HANDED_BACK, chosen
@@ -84,7 +84,7 @@ def _run_layers(
     dropout: float,
 ) -> Tensors:
     network, sequences, has_backward = call.schedule.network, call.sequences, call.schedule.trains
-    if has_backward and (x.is_cuda or network.cell.name == "lstm") and not is_jit_tracing():
+    if has_backward and (x.is_cuda or network.cell.name == "lstm"):
         # oneDNN and cuDNN save what they are given, and a view stays if a weight's `data` is replaced.
         weights = [weight.view_as(weight) if type(weight) is torch.nn.Parameter else weight for weight in weights]
     # cuDNN differentiates only in training mode, which differs from evaluation in nothing but dropout.

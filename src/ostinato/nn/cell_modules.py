@@ -1,16 +1,17 @@
 """LSTMCell, GRUCell and RNNCell: one step of one layer."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, is_autocast_enabled, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
 from ostinato.compat.dynamo import is_between_graphs, runs_eagerly, untraced
-from ostinato.compat.internals import is_exporting, is_symbolic
+from ostinato.compat.internals import is_exporting, is_jit_tracing, is_symbolic
 from ostinato.engine import checks
 from ostinato.engine.choice import current_choice
 from ostinato.engine.run import run_addressable
+from ostinato.integrations import torchscript
 from ostinato.integrations.tracing import can_trace, run_traced_step
 from ostinato.nn import eager
 from ostinato.nn.eager import Settings
@@ -81,6 +82,9 @@ class CellModule(nn.RNNCellBase):
     def _unpack_states(self, hx: Any) -> list[Any]:
         return checks.unpack_states(hx, 2 if self._mode == "LSTM" else 1)
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise torchscript.script_refusal(network_with(*self._network_arguments()).extension)
+
     @runs_eagerly
     def _run_eagerly(self, x: Any, hx: Any) -> Any:
         return self._serve(is_between_graphs(), x, hx)
@@ -88,6 +92,10 @@ class CellModule(nn.RNNCellBase):
     @untraced
     def _serve(self, is_compiled: bool, x: Any, hx: Any) -> Any:
         settings, initial = self._call_settings(is_compiled), self._unpack_states(hx)
+        if is_jit_tracing():
+            torchscript.require_traceable(settings.network.extension)
+            states = super().forward(x, hx)
+            return states if isinstance(states, tuple) else (states,)
         weights = current_weights(self, names := settings.network.weight_kinds[0])
         runner, found = eager.prepare(settings, x, initial, weights)
         if runner is run_addressable and x.is_cpu:
