@@ -1,5 +1,6 @@
 """`ostinato.enable()` changes who computes, and nothing that a program can see."""
 
+import copy
 import io
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -67,12 +68,18 @@ def results_and_gradients(module, x, arrange=lambda x: x):
     return results, torch.autograd.grad(sum(own.sin().sum() for own in results), [x, *module.parameters()])
 
 
+def exact_results_and_gradients(module, x, *arrange):
+    """PyTorch's, rounded from float64, since cuDNN's float32 is less accurate than the kernels."""
+    found = results_and_gradients(copy.deepcopy(module).double(), x.double(), *arrange)
+    return tree_map(lambda own: torch.empty_strided(own.shape, own.stride(), device=DEVICE).copy_(own), found)
+
+
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("input", INPUTS)
 def test_results_strides_and_gradients_are_pytorchs(layer, input, seen):
     module, x = LAYERS[layer]().to(DEVICE), draw(4, 3, 5)
-    wanted = results_and_gradients(module, x, INPUTS[input])
+    wanted = exact_results_and_gradients(module, x, INPUTS[input])
     with ostinato.enable(), ostinato.algorithm(KERNELS):
         got = results_and_gradients(module, x, INPUTS[input])
         with torch.inference_mode():  # often enough for a replay
@@ -86,7 +93,7 @@ def test_results_strides_and_gradients_are_pytorchs(layer, input, seen):
 @pytest.mark.parametrize("cell", CELLS)
 def test_cells(cell, seen):
     module, x = CELLS[cell]().to(DEVICE), draw(3, 5)
-    wanted = results_and_gradients(module, x)
+    wanted = exact_results_and_gradients(module, x)
     with ostinato.enable():
         assert_close(results_and_gradients(module, x), wanted)
         with ostinato.algorithm(KERNELS):
@@ -137,10 +144,10 @@ def test_importing_changes_nothing():
 
 def test_algorithm_applies_and_our_modules_hand_back_only_once(seen):
     module, x = LAYERS["lstm"]().to(DEVICE), draw(4, 3, 5)
-    wanted = module(x)
+    wanted, exact = module(x), exact_results_and_gradients(module, x)[0]
     with ostinato.enable():
         with ostinato.algorithm("loop"):
-            assert_close(module(x), wanted)
+            assert_close(tensors(module(x)), exact)
         with ostinato.algorithm("native"):
             assert_close(module(x), wanted, rtol=0, atol=0)
             assert_close(ostinato.accelerate(module)(x), wanted)

@@ -96,7 +96,7 @@ class Recorder(DispatchMode):
         self.origins[alias] = _Origin(variable)
         self.originals[alias] = value
         self.guards.append(f"({variable} := {path}) is not None and {variable}.shape == {tuple(value.shape)}")
-        self.guards.append(f"{_has_memory(variable, value)} and {variable}_at & 15 == {value.data_ptr() & 15}")
+        self.guards.append(_lies_alike(variable, value))
         return alias
 
     def restore(self, value: Any) -> Any:
@@ -149,7 +149,7 @@ class Recorder(DispatchMode):
         if not self.is_faithful or len(self.lines) > MAX_LINES:
             return None
         given = [self.origins[alias].variable for alias in self.originals]
-        addresses = " and ".join(map(_has_memory, given, self.originals)) or "True"
+        addresses = " and ".join(map(_lies_alike, given, self.originals)) or "True"
         body = [
             *(f"{variable} = {call}" for variable, call in self.fresh.values()),
             *self._freeing_lines(),
@@ -205,10 +205,11 @@ class Recorder(DispatchMode):
         return name
 
 
-def _has_memory(variable: str, tensor: Tensor) -> str:
+def _lies_alike(variable: str, tensor: Tensor) -> str:
     """Source that also reads the address. Without memory that is the tensor's offset, which is seldom large."""
     is_offset = f"{variable}_at == {variable}.storage_offset() * {tensor.itemsize}" if tensor.numel() else "False"
-    return f"(({variable}_at := {variable}.data_ptr()) >> 40 or not {is_offset})"
+    is_aligned = f"{variable}_at & 15 == {tensor.data_ptr() & 15}"
+    return f"(({variable}_at := {variable}.data_ptr()) >> 40 or not {is_offset}) and {is_aligned}"
 
 
 def _is_plain_view(view: Tensor, base: Tensor) -> bool:

@@ -121,10 +121,10 @@ def forward(
 
 
 def forward_replay(call: Call, x: Tensor, tensors: Sequence[Any]) -> Any:
-    """If this call on a CPU has a replay: that, as a function of x and those states and weights that are not None."""
+    """If this call has a replay: that, as a function of x and those states and weights that are not None."""
     first_weight, key = call.schedule.network.cell.states, (forward.__wrapped__, x.get_device(), None)  # type: ignore[attr-defined]
     arguments, replays = (call, x, tensors[:first_weight], tensors[first_weight:]), call.schedule.replays.get(key)
-    if not (replays and x.is_cpu) or dispatch_mode_count():
+    if not replays or dispatch_mode_count():
         return None
     return next((replay.run_unchecked for replay in replays.replays if replay.accepts(*arguments)), None)
 

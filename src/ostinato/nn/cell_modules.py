@@ -42,13 +42,10 @@ class CellModule(nn.RNNCellBase):
             if not is_exporting() and current_choice().name == "auto" and self._is_torchs_call(hx):
                 return self._run_in_torch(input, hx)
         elif type(input) is Tensor:
-            if input.is_cpu and (
-                found := run_shortcut(self._parameters, self._network_arguments(), compact(input), hx)
-            ):
-                return tuple(found[1]) if len(found[1]) > 1 else found[1][0]
-            if leaves_step_to_pytorch(input, self.weight_hh) and self._is_torchs_call(hx):
+            if leaves_step_to_pytorch(input, self._parameters.get("weight_hh")) and self._is_torchs_call(hx):
                 return self._run_in_torch(input, hx)
-            input = compact(input) if input.is_cpu else input
+            if found := run_shortcut(self._parameters, self._network_arguments(), input := compact(input), hx):
+                return tuple(found[1]) if len(found[1]) > 1 else found[1][0]
         if isinstance(input, Proxy):
             return as_fx_leaf(self, CellModule.forward, input, hx)
         if not (self.input_size and self.hidden_size):  # torch.nn allows that only in a cell
@@ -98,7 +95,7 @@ class CellModule(nn.RNNCellBase):
             return states if isinstance(states, tuple) else (states,)
         weights = current_weights(self, names := settings.network.weight_kinds[0])
         runner, found = eager.prepare(settings, x, initial, weights)
-        if runner is run_addressable and x.is_cpu:
+        if runner is run_addressable:
             add_shortcut(self._network_arguments(), found.call, x, hx, names, initial + weights)
         return eager.finish(settings, x, runner, found)[1]
 

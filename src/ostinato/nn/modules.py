@@ -41,7 +41,7 @@ class SequenceModule(StackModule):
         return_all_states: each state comes back for every step, as [steps, layers * directions, batch, width].
         """
         is_plain = lengths is None and resets is None and not return_all_states
-        if is_plain and not is_compiling() and type(input) is Tensor and input.is_cpu:
+        if is_plain and not is_compiling() and type(input) is Tensor:
             input = compact(input)
             if found := run_shortcut(self._parameters, self._settings(), input, hx):
                 return eager.as_in_torch(found[0]) if self.batch_first else found[0], self._pack_states(found[1])
@@ -109,7 +109,7 @@ class SequenceModule(StackModule):
         settings, initial = self._call_settings(is_compiled, all_states), self._unpack_states(hx)
         weights = current_weights(self, names := settings.network.weight_shapes)
         runner, found = eager.prepare(settings, input, initial, weights, lengths, resets)
-        if runner is run_addressable and input.is_cpu and lengths is None and resets is None and not all_states:
+        if runner is run_addressable and lengths is None and resets is None and not all_states:
             add_shortcut(self._settings(), found.call, input, hx, names, initial + weights)
         output, states = eager.finish(settings, input, runner, found)
         return output, self._pack_states(states)

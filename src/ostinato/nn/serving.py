@@ -86,9 +86,9 @@ def _beyond_packing(network: Network) -> str:
 
 
 @untraced
-def leaves_step_to_pytorch(x: Tensor, weight: Tensor) -> bool:
+def leaves_step_to_pytorch(x: Tensor, weight: Tensor | None) -> bool:
     """The commonest cases of the rules for cells, found at once, since looking the call up would cost it 10%."""
-    trains_on_gpu = x.is_cuda and weight.requires_grad and torch.is_grad_enabled()
+    trains_on_gpu = x.is_cuda and torch.is_grad_enabled() and weight is not None and weight.requires_grad
     is_left = trains_on_gpu or (is_any_autocast_on() and torch.is_autocast_enabled(x.device.type))
     return is_left and current_choice() is AUTOMATIC and not (WATCHERS or is_transformed())
 

@@ -1,4 +1,4 @@
-"""The shortest way for inference on a CPU: one check of all the tensors in PyTorch's C++, and then a replay.
+"""The shortest way for inference: one check of all the tensors in PyTorch's C++, and then a replay.
 
 One step of a small layer takes two microseconds, and finding its call in `call_cache` takes ten.
 """
@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, get_num_threads, is_grad_enabled, strided
 
 from ostinato.compat.dynamo import untraced
-from ostinato.compat.internals import TensorGuards, dispatch_mode_count, is_forward_mode
+from ostinato.compat.internals import TensorGuards, allows_tf32, current_gpu, dispatch_mode_count, is_forward_mode
 from ostinato.engine import phases
 from ostinato.engine.call import Call
 from ostinato.engine.choice import current_choice
+from ostinato.errors import NotResidentError
 from ostinato.nn.call_cache import MAX_SIGNATURES
 from ostinato.nn.watching import WATCHERS, show
 
@@ -31,7 +32,8 @@ SHORTCUTS: dict[Hashable, Shortcut] = {}
 
 
 def _key(settings: Hashable, x: Tensor, hx: Any) -> Any:
-    return settings, x.shape, type(hx), current_choice(), is_grad_enabled(), get_num_threads()
+    device = (current_gpu(), allows_tf32("rnn"), allows_tf32("matmul")) if x.is_cuda else get_num_threads()
+    return settings, x.shape, type(hx), current_choice(), is_grad_enabled(), device
 
 
 def _states(hx: Any) -> Any:
@@ -54,7 +56,10 @@ def run_shortcut(weights: Any, settings: Hashable, x: Tensor, hx: Any) -> Any:
         is_alike = shortcut.matches(*tensors)
     except (LookupError, TypeError):  # a weight is no longer a parameter, or there are more states
         return None
-    results = shortcut.replay(*tensors) if is_alike else None
+    try:
+        results = shortcut.replay(*tensors) if is_alike else None
+    except NotResidentError:  # in a smaller CUDA context
+        return None
     if WATCHERS and results:
         show(shortcut.call)
     return results

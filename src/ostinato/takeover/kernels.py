@@ -1,6 +1,6 @@
 """What the dispatcher calls in place of PyTorch's RNN operators. Whatever is not plain goes back to PyTorch."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from ostinato.compat.internals import (
     is_any_autocast_on,
     is_jit_tracing,
     is_transformed,
-    lacks_memory,
     pytorchs_own,
 )
 from ostinato.engine.checks import ArgumentError
@@ -25,7 +24,7 @@ from ostinato.nn.eager import Settings
 from ostinato.nn.serving import PLAIN_WEIGHTS, leaves_step_to_pytorch
 from ostinato.nn.shortcuts import add_shortcut, compact, run_shortcut
 from ostinato.nn.watching import WATCHERS, Sighting, show, tell
-from ostinato.spec.network import Network
+from ostinato.spec.network import CELLS
 from ostinato.spec.options import network_for
 from ostinato.takeover.autocasting import autocast_dtype
 
@@ -71,27 +70,23 @@ def _run(mode: str, operator: Any, input: Any, hx: Any, weights: list[Tensor], o
     x = input if isinstance(input, Tensor) else input.data
     if current_choice() is HANDED_BACK or dispatch_mode_count() or not _is_plain(x) or len(weights) < 2:
         return None
-    key = mode, options, weights[1].shape, len(weights)
-    if x is input and x.is_cpu and (results := run_shortcut(weights, key, input := compact(x), hx)):
-        return results
     initial = hx if mode == "LSTM" else [hx]
-    if not (x.is_cpu or x.is_cuda):
+    if not PLAIN_WEIGHTS.issuperset(map(type, initial + weights)) or is_jit_tracing():  # a tracer takes cells apart
         return None
-    if is_transformed() or is_jit_tracing() or not all(map(_is_plain, initial + weights)):
+    key = mode, options, weights[0].shape, weights[1].shape, len(weights), len(initial)
+    if x is input and (results := run_shortcut(weights, key, input := compact(x), hx)):
+        return results
+    settings, kind = _settings(*key), "cuda" if x.is_cuda else "cpu"
+    if settings is None or x.dim() != (3 if options and isinstance(input, Tensor) else 2) or not x.numel():
         return None
-    try:
-        settings = _settings(mode, x, weights, options)
-    except (IndexError, ValueError):  # PyTorch names the mistake, as it does below
+    if is_transformed():
         return None
-    if len(initial) != settings.network.cell.states or len(weights) != len(settings.network.weight_keys):
-        return None
-    if x.dim() != (3 if options and isinstance(input, Tensor) else 2) or not x.numel():
-        return None
-    if is_any_autocast_on() and torch.is_autocast_enabled(kind := x.device.type) and x.dtype != torch.float64:
+    if is_any_autocast_on() and torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
         if not (dtype := options and autocast_dtype(operator, settings.network, x, initial[0], weights[0])):
             return _declined(settings, input, "under autocast PyTorch mixes dtypes in this call")
-        with torch.autocast(kind, dtype):
-            return _run_checked(settings, input, hx, initial, weights, key)
+        if dtype != torch.get_autocast_dtype(kind):
+            with torch.autocast(kind, dtype):
+                return _run_checked(settings, input, hx, initial, weights, key)
     return _run_checked(settings, input, hx, initial, weights, key)
 
 
@@ -102,28 +97,38 @@ def _run_checked(settings: Settings, input: Any, hx: Any, initial: list[Any], we
         return None
     if found.call.schedule.route.is_native:
         return show(found.call) if WATCHERS else None
-    if runner is run_addressable and input.is_cpu:
+    if runner is run_addressable:
         add_shortcut(key, found.call, input, hx, range(len(weights)), initial + weights)
     return eager.finish(settings, input, runner, found)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN_WEIGHTS and tensor.layout == torch.strided and not lacks_memory(tensor)
+def _is_plain(x: Tensor) -> bool:
+    return type(x) in PLAIN_WEIGHTS and (x.is_cpu or x.is_cuda) and x.layout is torch.strided and not x.is_nested
 
 
-def _settings(mode: str, x: Tensor, weights: list[Tensor], options: Any) -> Settings:
-    (rows, inputs), width = weights[0].shape, weights[1].shape[1]
-    hidden = rows // {"LSTM": 4, "GRU": 3}.get(mode, 1)
-    if not (inputs and hidden and width):
-        raise ValueError("a layer without weights")
-    if options is None:  # a single bias has no network here, so the count of weights refuses it
-        return Settings(network_for(mode, inputs, hidden, 1, len(weights) > 2), False, is_cell=True)
-    has_biases, layers, dropout, trains, bidirectional, batch_first = options
-    if layers < 1 or layers > len(weights) or not 0 <= dropout <= 1:
-        raise ValueError("an option out of range")
-    projection = width if mode == "LSTM" and width != hidden else 0
-    network: Network = network_for(mode, inputs, hidden, layers, has_biases, bidirectional, projection)
-    return Settings(network, False, False, batch_first, dropout if trains and layers > 1 else 0.0)
+@lru_cache(maxsize=1024)
+def _settings(
+    mode: str, options: Any, of_input: torch.Size, recurrent: torch.Size, weights: int, states: int
+) -> Settings | None:
+    """From the shapes of the first two weights, and the counts. None for a mistake, which PyTorch then names."""
+    has_biases, layers, dropout, trains, bidirectional, batch_first = options or (
+        weights > 2,
+        1,
+        0,
+        False,
+        False,
+        False,
+    )
+    if len(of_input) != 2 or len(recurrent) != 2 or not (1 <= layers <= weights and 0 <= dropout <= 1):
+        return None
+    hidden, inputs, width = of_input[0] // CELLS[mode].gates, of_input[1], recurrent[1]
+    if not (hidden and inputs and width):
+        return None
+    projection = width if options and mode == "LSTM" and width != hidden else 0
+    network = network_for(mode, inputs, hidden, layers, has_biases, bidirectional, projection)
+    if (weights, states) != (len(network.weight_keys), network.cell.states):
+        return None
+    return Settings(network, False, not options, batch_first, dropout if trains and layers > 1 else 0.0)
 
 
 def _declined(settings: Settings, input: Any, reason: str) -> None:

@@ -173,7 +173,7 @@ def state_place(args: Fields, direction: Value, sequence: Value, units: Value, S
 def enter(args: Fields, direction: Value, sequence: Value, units: Value, STAGE: tl.constexpr) -> Values:
     offsets, mask = state_place(args, direction, sequence, units, STAGE)
     states = []
-    for index in tl.static_range(len(args.entering)):
+    for index in tl.static_range(STAGE.cell.states):
         if args.entering[index] is None:
             states += [zeros_over(offsets)]
         else:
