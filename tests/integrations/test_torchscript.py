@@ -27,7 +27,10 @@ def traced(model, operator, **inputs):
 
 @pytest.mark.parametrize(
     ("options", "operator"),
-    [({"proj_size": 5, "bidirectional": True}, "lstm"), ({"kind": ostinato.RNN, "batch_first": True}, "rnn_tanh")],
+    [
+        ({"proj_size": 5, "bidirectional": True}, "lstm"),
+        ({"kind": ostinato.RNN, "batch_first": True, "heads": 2}, "rnn_tanh"),
+    ],
 )
 def test_a_trace_takes_other_sizes_and_trains(options, operator):
     model, x = tagger(**options), draw(7, 2)
@@ -79,7 +82,7 @@ def test_lengths_are_recorded_as_packing(kind, batch_first):
 
 
 @pytest.mark.parametrize(
-    "options", [{"reverse": True}, {"heads": 2}, {"zoneout": 0.1}, {"bias": "input"}, {"skip_input": True}], ids=str
+    "options", [{"reverse": True}, {"zoneout": 0.1}, {"bias": "input"}, {"skip_input": True}], ids=str
 )
 def test_what_torch_nn_lacks_is_sent_to_export(options):
     model, name = tagger(layers=1, **options), next(iter(options))
@@ -92,6 +95,8 @@ def test_what_torch_nn_lacks_is_sent_to_export(options):
 def test_other_refusals():
     with pytest.raises(ostinato.UnsupportedError, match=r"has no resets: use torch\.export"):
         torch.jit.trace(tagger(), example_kwarg_inputs={"x": draw(), "resets": draw_masks()["resets"]})
+    with pytest.raises(ostinato.UnsupportedError, match="lengths only with a padded batch"):
+        torch.jit.trace(tagger(), example_kwarg_inputs={"x": draw(5), "lengths": torch.tensor([3])})
     single = stepper(bias="recurrent")
     for record in (lambda: torch.jit.trace(single, draw()), lambda: torch.jit.script(single)):
         with pytest.raises(ostinato.UnsupportedError, match=r"single bias: use torch\.export"):

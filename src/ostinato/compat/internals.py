@@ -67,7 +67,7 @@ _FakeTensor = _find("torch._subclasses:FakeTensor")
 FunctionalMode = _find("torch._subclasses.functional_tensor:FunctionalTensorMode")
 
 # Without this, `FlopCounterMode` misses the kernels of an eager call.
-_dispatch_mode_at = _find("torch._C:_get_dispatch_stack_at", lambda index: None)
+_dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
 
 # Without this, a repeated call on a CPU takes some microseconds longer.
 TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards")
@@ -175,8 +175,7 @@ def is_symbolic(x: Any) -> bool:
 
 
 def is_counting_flops() -> bool:
-    count = dispatch_mode_count()
-    return count > 0 and any(type(_dispatch_mode_at(at)).__module__ == FLOP_COUNTER for at in range(count))
+    return dispatch_mode_count() > 0 and any(type(mode).__module__ == FLOP_COUNTER for mode in _dispatch_modes())
 
 
 def is_backward_followed() -> bool:

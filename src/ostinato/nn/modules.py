@@ -88,9 +88,7 @@ class SequenceModule(StackModule):
 
     def _record(self, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None, all_states: bool) -> Any:
         """Under `torch.jit.trace`."""
-        network = self._network(all_states)
-        lack = "resets" if resets is not None else "heads" if network.dense is not network else network.extension
-        torchscript.require_traceable(lack)
+        torchscript.require_traceable("resets" if resets is not None else self._network(all_states).extension)
         if lengths is None:
             return super().forward(input, hx)
         return torchscript.by_packing(super().forward, input, hx, lengths, self.batch_first)

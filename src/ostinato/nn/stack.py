@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from ostinato.compat.internals import is_jit_tracing
 from ostinato.errors import UnsupportedError
+from ostinato.nn.lowering import dense_weights, sources_of
 from ostinato.spec.network import Network
 from ostinato.spec.options import OWN_OPTIONS
 from ostinato.spec.storage import NO_OPTIONS, migrate_module, network_with, options_from, options_text
@@ -109,7 +111,10 @@ class StackModule(nn.RNNBase):
     # `functional_call`, which breaks `deepcopy` and export, so here it is made on demand.
     @property
     def _flat_weights(self) -> Any:
-        return tuple(getattr(self, name, None) for name in self._flat_weights_names)  # so that a write to it raises
+        weights: Any = [getattr(self, name, None) for name in self._flat_weights_names]
+        if is_jit_tracing():  # then torch.nn's forward reads them, and it has no heads
+            weights = dense_weights(weights, sources_of(self._network()), weights[0])
+        return tuple(weights)  # so that a write to it raises
 
     @_flat_weights.setter
     def _flat_weights(self, weights: list[Any]) -> None:
