@@ -176,7 +176,9 @@ def test_a_cached_call_reads_and_checks_its_own_masks(batch_first, monkeypatch):
     with ostinato.algorithm("loop"):
         expected = [module(x.mT.contiguous().mT, **masks) for masks in calls]  # a strided input is never cached
         torch.testing.assert_close([module(x, **masks) for masks in calls], expected, rtol=0, atol=0)
-        monkeypatch.setattr("ostinato.nn.eager.checked", lambda *arguments, **masks: pytest.fail("it took the long way"))
+        monkeypatch.setattr(
+            "ostinato.nn.eager.checked", lambda *arguments, **masks: pytest.fail("it took the long way")
+        )
         torch.testing.assert_close([module(x, **masks) for masks in calls], expected, rtol=0, atol=0)
         with pytest.raises(ValueError, match="lengths must lie between"):
             module(x, lengths=[1, 2, 3, 4, 6])
