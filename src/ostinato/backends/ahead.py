@@ -6,7 +6,7 @@ That only fills the compiler's cache, so a rehearsal that guesses wrongly or fai
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from functools import cache
 
@@ -25,17 +25,18 @@ def compile_ahead() -> bool:
     if (rehearse := offered_rehearsal.get()) is None:
         return False
     offered_rehearsal.set(None)
-    jobs: list[Future[object]] = []
+    jobs: list[Job] = []
 
     def collect() -> None:
-        _collector.set(lambda job: jobs.append(pool.submit(job)))
+        _collector.set(jobs.append)
         rehearse()
 
     with ThreadPoolExecutor(MAX_THREADS, "ostinato") as pool:
-        # In a thread of its own, the caller's dispatch modes and profiler do not see it.
+        # In a thread of its own, the caller's dispatch modes and profiler do not see it. It ends before any job
+        # starts, since it gives the GIL away at every operation.
         if error := pool.submit(collect).exception():
             logging.getLogger("ostinato").debug("a rehearsal failed", exc_info=error)
-        if wait(jobs, SILENT_SECONDS).not_done:
+        if wait([*map(pool.submit, jobs)], SILENT_SECONDS).not_done:
             _announce()
     return True
 

@@ -128,6 +128,8 @@ def matmul(
     accumulate: bool = False,
 ) -> None:
     """`out = left @ right`, or `+=`, for matrices whose rows are contiguous. `out` and `left` may be batches."""
+    if out.is_meta:  # a rehearsal
+        return
     sizes = out.numel() // out.shape[-1], out.shape[-1], left.shape[-2 if transpose_left else -1]
     multiplies = prod(Form(transpose_left, transpose_right).planned(*sizes))
     if not (transpose_left or transpose_right) and _repays_transposing(right, precision, multiplies):
@@ -203,8 +205,6 @@ def _multiply_in_pytorch(
 def _bind(
     out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
 ) -> Callable[[], None]:
-    if out.is_meta:  # a rehearsal
-        return lambda: None
     if not (out.is_cuda and out.dtype in DATA_TYPES and _has_cublas()):
         return partial(_multiply_in_pytorch, out, left, right, transposes, accumulate)
     transpose_left, transpose_right = transposes

@@ -284,6 +284,7 @@ def input_rows(call: Call, saved: Saved, index: int) -> Tensor:
     x = saved.inputs[index].view(-1, saved.inputs[index].shape[-1])
     if (
         index == 0
+        and not x.is_meta  # PyTorch would import its compiler for that
         and call.schedule.layers[0].input_size
         and (active := call.sequences.active_rows(x.device)) is not None
     ):

@@ -42,7 +42,8 @@ class CellModule(nn.RNNCellBase):
             if not is_exporting() and current_choice().name == "auto" and self._is_torchs_call(hx):
                 return self._run_in_torch(input, hx)
         elif type(input) is Tensor:
-            if leaves_step_to_pytorch(input, self._parameters.get("weight_hh")) and self._is_torchs_call(hx):
+            find = self._parameters.get
+            if leaves_step_to_pytorch(input, find("weight_ih"), find("weight_hh")) and self._is_torchs_call(hx):
                 return self._run_in_torch(input, hx)
             if found := run_shortcut(self._parameters, self._network_arguments(), input := compact(input), hx):
                 return tuple(found[1]) if len(found[1]) > 1 else found[1][0]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
+from ostinato.backends.triton.rivalry import cell_advantage
 from ostinato.compat.dynamo import constant, untraced
 from ostinato.compat.internals import is_any_autocast_on, is_counting_flops, is_transformed, lacks_memory
 from ostinato.engine.call import OptionalStates, needs_gradients, schedule_of
@@ -86,11 +87,13 @@ def _beyond_packing(network: Network) -> str:
 
 
 @untraced
-def leaves_step_to_pytorch(x: Tensor, weight: Tensor | None) -> bool:
+def leaves_step_to_pytorch(x: Tensor, weight_ih: Tensor | None, weight_hh: Tensor | None) -> bool:
     """The commonest cases of the rules for cells, found at once, since looking the call up would cost it 10%."""
-    trains_on_gpu = x.is_cuda and torch.is_grad_enabled() and weight is not None and weight.requires_grad
-    is_left = trains_on_gpu or (is_any_autocast_on() and torch.is_autocast_enabled(x.device.type))
-    return is_left and current_choice() is AUTOMATIC and not (WATCHERS or is_transformed())
+    is_left: object = is_any_autocast_on() and torch.is_autocast_enabled(x.device.type)
+    if not is_left and x.is_cuda and weight_ih is not None and weight_hh is not None:
+        trains, batch = weight_hh.requires_grad and torch.is_grad_enabled(), x.shape[0] if x.dim() == 2 else 1
+        is_left = cell_advantage(weight_ih.numel() + weight_hh.numel(), batch, trains)
+    return bool(is_left) and current_choice() is AUTOMATIC and not (WATCHERS or is_transformed())
 
 
 def _hidden_from_kernels(tensors: OptionalStates, weights: Sequence[Tensor]) -> str:

@@ -1,9 +1,10 @@
-"""The shortest way for inference: one check of all the tensors in PyTorch's C++, and then a replay.
+"""The shortest way for a repeated call: one check of all the tensors in PyTorch's C++, and then a replay or autograd.
 
 One step of a small layer takes two microseconds, and finding its call in `call_cache` takes ten.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ostinato.compat.internals import TensorGuards, allows_tf32, current_gpu, di
 from ostinato.engine import phases
 from ostinato.engine.call import Call
 from ostinato.engine.choice import current_choice
+from ostinato.engine.run import run_addressable
 from ostinato.errors import NotResidentError
 from ostinato.nn.call_cache import MAX_SIGNATURES
 from ostinato.nn.watching import WATCHERS, show
@@ -24,7 +26,7 @@ SMALL_INPUT = 2**16  # elements
 class Shortcut(NamedTuple):
     weights_among: Callable[..., Any]
     matches: Callable[..., bool]  # types, sizes, strides and dispatch keys, which show autocast and transforms
-    replay: Callable[..., Any]
+    run: Callable[..., Any]
     call: Call
 
 
@@ -33,7 +35,7 @@ SHORTCUTS: dict[Hashable, Shortcut] = {}
 
 def _key(settings: Hashable, x: Tensor, hx: Any) -> Any:
     device = (current_gpu(), allows_tf32("rnn"), allows_tf32("matmul")) if x.is_cuda else get_num_threads()
-    return settings, x.shape, type(hx), current_choice(), is_grad_enabled(), device
+    return settings, x.shape, x.requires_grad, type(hx), current_choice(), is_grad_enabled(), device
 
 
 def _states(hx: Any) -> Any:
@@ -48,7 +50,7 @@ def compact(x: Tensor) -> Tensor:
 
 @untraced
 def run_shortcut(weights: Any, settings: Hashable, x: Tensor, hx: Any) -> Any:
-    """What the forward phase returns, or None. `weights` is a list or dict; `settings` decide all else."""
+    """The output and the final states, or None. `weights` is a list or dict; `settings` decide all else."""
     if (shortcut := SHORTCUTS.get(_key(settings, x, hx))) is None or dispatch_mode_count() or is_forward_mode():
         return None
     try:
@@ -57,7 +59,7 @@ def run_shortcut(weights: Any, settings: Hashable, x: Tensor, hx: Any) -> Any:
     except (LookupError, TypeError):  # a weight is no longer a parameter, or there are more states
         return None
     try:
-        results = shortcut.replay(*tensors) if is_alike else None
+        results = shortcut.run(*tensors) if is_alike else None
     except NotResidentError:  # in a smaller CUDA context
         return None
     if WATCHERS and results:
@@ -66,12 +68,24 @@ def run_shortcut(weights: Any, settings: Hashable, x: Tensor, hx: Any) -> Any:
 
 
 def add_shortcut(settings: Hashable, call: Call, x: Tensor, hx: Any, names: Any, tensors: Sequence[Any]) -> None:
-    """For a cached call that has just run with these initial states and weights."""
-    if call.schedule.trains or call.is_random or not TensorGuards or len(names) < 2:
-        return
+    """For a cached call with these initial states and weights."""
     given = [x, *(tensor for tensor in tensors if tensor is not None)]
-    if len(given) == 1 + len(_states(hx)) + len(names) and (replay := phases.forward_replay(call, x, tensors)):
-        if len(SHORTCUTS) >= MAX_SIGNATURES:
-            SHORTCUTS.clear()
-        guards = TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        SHORTCUTS[_key(settings, x, hx)] = Shortcut(itemgetter(*names), guards.check, replay, call)
+    # The check never passes a tensor that comes twice.
+    if not TensorGuards or len(names) < 2 or len({*map(id, given)}) != 1 + len(_states(hx)) + len(names):
+        return
+    if call.schedule.route.is_native:
+        return
+    if call.schedule.trains or call.is_random:
+        run = partial(_run_in_engine, call, 1 + len(_states(hx)))
+    elif not (run := phases.forward_replay(call, x, tensors)):
+        return
+    if len(SHORTCUTS) >= MAX_SIGNATURES:
+        SHORTCUTS.clear()
+    guards = TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    SHORTCUTS[_key(settings, x, hx)] = Shortcut(itemgetter(*names), guards.check, run, call)
+
+
+def _run_in_engine(call: Call, first_weight: int, *tensors: Tensor) -> Any:
+    initial = tensors[1:first_weight] or (None,) * call.schedule.network.cell.states
+    y, *final = run_addressable(call, tensors[0], initial, tensors[first_weight:])
+    return y, final

@@ -17,6 +17,7 @@ from ostinato.compat.internals import (
 )
 from ostinato.engine.checks import ArgumentError
 from ostinato.engine.choice import HANDED_BACK, current_choice
+from ostinato.engine.routing import route
 from ostinato.engine.run import run_addressable
 from ostinato.errors import UnsupportedError
 from ostinato.nn import eager
@@ -52,7 +53,7 @@ def _packed(mode: str, operator: Any, x: Tensor, sizes: Tensor, hx: Any, weights
 
 @untraced
 def _cell(mode: str, operator: Any, x: Tensor, hx: Any, *weights: Any) -> Any:
-    is_left = leaves_step_to_pytorch(x, weights[0])
+    is_left = leaves_step_to_pytorch(x, *weights[:2])
     if is_left or (results := _run(mode, operator, x, hx, [own for own in weights if own is not None], None)) is None:
         return pytorchs_own(operator, x, hx, *weights)
     return tuple(results[1]) if mode == "LSTM" else results[1][0]
@@ -68,7 +69,9 @@ OPERATORS = {
 def _run(mode: str, operator: Any, input: Any, hx: Any, weights: list[Tensor], options: Any) -> Any:
     """The output and the final states, or None. A cell has no options."""
     x = input if isinstance(input, Tensor) else input.data
-    if current_choice() is HANDED_BACK or dispatch_mode_count() or not _is_plain(x) or len(weights) < 2:
+    if (choice := current_choice()) is HANDED_BACK or dispatch_mode_count() or not _is_plain(x) or len(weights) < 2:
+        return None
+    if x.is_cuda and route(choice, x.device, x.dtype, "").is_native and not WATCHERS:  # no kernel of ours runs there
         return None
     initial = hx if mode == "LSTM" else [hx]
     if not PLAIN_WEIGHTS.issuperset(map(type, initial + weights)) or is_jit_tracing():  # a tracer takes cells apart

@@ -17,6 +17,7 @@ from ostinato.backends.triton.families import FAMILIES, ranked_plans
 from ostinato.backends.triton.gemm.launcher import multiply_all
 from ostinato.backends.triton.overheads import COMPILATION_HANDICAP
 from ostinato.backends.triton.overlap import Planned, best_chunks
+from ostinato.backends.triton.rivalry import cell_advantage
 from ostinato.spec.layer import Layer, Precision
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Rows
@@ -52,7 +53,8 @@ class TritonBackend(Backend):
     def yields_to_native(
         self, network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool, is_cell: bool
     ) -> str:
-        return "autograd costs PyTorch's cell less than one in Python" if is_cell and trains else ""
+        weights = network.cell.gates * network.hidden_size * (network.input_size + network.hidden_size)
+        return cell_advantage(weights, batch, trains) if is_cell else ""
 
     def context(self, like: Tensor, is_refusing: bool = False) -> Hashable:
         """A stream belongs to one context, and so stands for it."""
