@@ -17,9 +17,9 @@ from ostinato.backends.gemm import WEIGHT_GRADIENT, ColumnSum, Gemm
 from ostinato.backends.interface import Scan, ScanArgs
 from ostinato.backends.loop import LOOP
 from ostinato.backends.loop.scan import LoopScan
-from ostinato.backends.replay import rebuilt
 from ostinato.compat.internals import dispatch_mode_count
 from ostinato.engine import counting, wavefront
+from ostinato.engine.blanks import QuickBlanks, on_meta_device
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.products import room_for_gradients, weight_gradients, write_input_gradient, write_input_products
 from ostinato.errors import NotResidentError
@@ -74,17 +74,12 @@ def _offering_rehearsal(phase: Phase) -> Phase:
 def rehearse(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> None:
     """Go through the phases on the meta device. That compiles each plan, and drops those that do not fit."""
     wanted = [tensor is not None and tensor.requires_grad for tensor in (x, *initial)] + [True] * len(weights)
-    call, x, initial, weights = _on_meta_device((call, x, initial, weights))
-    y, final, saved = forward(call, x, initial, weights)
-    if call.schedule.trains:
-        given = final if y is None or call.schedule.network.all_states else [None] * len(final)
-        backward(call, saved, weights, (y, *given), wanted, True)
-
-
-def _on_meta_device(value: Any) -> Any:
-    if isinstance(value, (tuple, list)):
-        return rebuilt(value, [*map(_on_meta_device, value)])
-    return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, Tensor) else value
+    call, x, initial, weights = on_meta_device((call, x, initial, weights))
+    with QuickBlanks():
+        y, final, saved = forward(call, x, initial, weights)
+        if call.schedule.trains:
+            given = final if y is None or call.schedule.network.all_states else [None] * len(final)
+            backward(call, saved, weights, (y, *given), wanted, True)
 
 
 def _new_states(call: Call, like: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:

@@ -1,5 +1,6 @@
 """Finding a device's facts."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -28,8 +29,10 @@ def _probe(CONSTANTS: tl.constexpr) -> None:
 def gpu_facts(index: int) -> Device:
     """It tries each part of the toolchain, so that a missing one raises here and not in the middle of a call."""
     trace(LSTM)
-    with torch.cuda.device(index):
+    with ThreadPoolExecutor(1) as pool:  # Triton hashes its own library, and may run a C compiler for its driver
+        pool.submit(getattr(triton.runtime.cache, "triton_key", str))
         driver = triton.runtime.driver.active
+    with torch.cuda.device(index):
         target, facts = driver.get_current_target(), driver.utils.get_device_properties(index)
         device = Device.of(target.backend, target.arch, facts["multiprocessor_count"], facts["max_shared_mem"])
         kernel = Kernel(_probe, Constants(), device, num_warps=8)
