@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
-from ostinato.backends.triton.rivalry import cell_advantage
+from ostinato.backends.gpu_rivalry import cell_advantage
 from ostinato.compat.dynamo import constant, untraced
 from ostinato.compat.internals import is_any_autocast_on, is_counting_flops, is_transformed, lacks_memory
 from ostinato.engine.call import OptionalStates, needs_gradients, schedule_of

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ostinato.backends import blas
 from ostinato.backends.gemm import ColumnSum, Form, Gemm
+from ostinato.backends.gpu_rivalry import cell_advantage
 from ostinato.backends.interface import Backend, Plan, Scan
 from ostinato.backends.masks import Dropout
 from ostinato.backends.problem import Problem
@@ -17,7 +18,6 @@ from ostinato.backends.triton.families import FAMILIES, ranked_plans
 from ostinato.backends.triton.gemm.launcher import multiply_all
 from ostinato.backends.triton.overheads import COMPILATION_HANDICAP
 from ostinato.backends.triton.overlap import Planned, best_chunks
-from ostinato.backends.triton.rivalry import cell_advantage
 from ostinato.spec.layer import Layer, Precision
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Rows

@@ -1,4 +1,4 @@
-"""The calls that PyTorch's operator runs faster than the GPU kernels do. This imports no Triton."""
+"""The calls that PyTorch's operator runs faster than the GPU kernels do."""
 
 # Up to these, a step is one launch where PyTorch's has three. Beyond, cuBLAS's products are as fast as ours on an
 # H200, and PyTorch calls it from C++.
