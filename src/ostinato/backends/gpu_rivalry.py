@@ -3,6 +3,8 @@
 # Up to these, a step is one launch where PyTorch's has three. Beyond, cuBLAS's products are as fast as ours on an
 # H200, and PyTorch calls it from C++.
 MOST_WEIGHTS, MOST_MULTIPLICATIONS = 2**22, 2**27
+# Where nothing was timed, a prediction may be off by this much.
+LEAST_UNTRIED_GAIN = 1.5
 
 
 def cell_advantage(weights: int, batch: int, trains: bool) -> str:

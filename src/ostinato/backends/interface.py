@@ -116,6 +116,10 @@ class Backend(ABC):
         """Why PyTorch's operator should be faster for a call that it can express, or an empty string."""
         return ""
 
+    def trusts(self, plan: Plan, directions: int) -> bool:
+        """Whether the automatic choice may take a plan."""
+        return True
+
     def peak_call(self) -> tuple[Callable[[], Any], int] | None:
         """For benchmarks: a call that does float32 arithmetic as fast as the device can, and its operations."""
         return None

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ostinato import __version__
 from ostinato.cli.bench import command as bench
+from ostinato.cli.check import command as check
 from ostinato.cli.driver import command as driver
 from ostinato.cli.driver import replay
 from ostinato.cli.run import command as run
@@ -31,7 +32,7 @@ def _run(arguments: Sequence[str]) -> int:
     parser = Parser(prog="ostinato", description="Recurrent networks for PyTorch on persistent GPU kernels.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (run, bench, driver, replay):
+    for command in (run, check, bench, driver, replay):
         command.register(commands)
     options = parser.parse_args(arguments, argparse.Namespace(arguments=arguments))
     try:

@@ -34,6 +34,7 @@ class Candidates:
         where = "in blocks that can reduce across the units" if problem.reduced_words else "on the chip"
         self._by_context: dict[Hashable, tuple[list[Plan], Scan]] = {}
         allowed = [plan for plan in backend.plans(problem) if choice.allows(problem, plan)]
+        allowed = [plan for plan in allowed if choice.name != "auto" or backend.trusts(plan, problem.directions)]
         same = next((plan for plan in allowed if plan == beside), None)
         if same and same.microseconds < backend.compilation_handicap * allowed[0].microseconds:
             allowed.sort(key=lambda plan: plan is not same)

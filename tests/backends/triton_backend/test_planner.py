@@ -3,10 +3,14 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import ostinato
+from facts import pretended
 from ostinato.backends.problem import Problem
+from ostinato.backends.triton.backend import TritonBackend
 from ostinato.backends.triton.families import ranked_plans
 from ostinato.backends.triton.mma.geometry import TILE_ROWS
 from ostinato.backends.triton.mma.plan import MmaPlan
@@ -15,6 +19,7 @@ from ostinato.backends.triton.stepwise.plan import StepwisePlan
 from ostinato.backends.triton.warp.plan import WarpPlan
 from ostinato.backends.triton.wide import plan as wide
 from ostinato.backends.triton.wide.plan import WidePlan
+from ostinato.engine.choice import Choice, chosen
 from support.design import OPTIONS, kernel_cases
 from support.forcing import compiled_part
 from support.variants import DEVICES, FAMILIES
@@ -163,3 +168,23 @@ def test_no_exchange_on_amd_rests_on_a_volatile_load():
 
     assert "polled" in exchanges("sm_80")
     assert exchanges("gfx942") == {"none", "counted"}
+
+
+def route_on(target, hidden, batch, steps, algorithm):
+    with chosen(Choice(algorithm, backend=pretended(lambda *arguments: None, DEVICES[target]))), torch.no_grad():
+        module = ostinato.LSTM(64, hidden, device="meta", dtype=torch.float16)
+        return ostinato.explain(module, torch.empty(steps, batch, 64, device="meta", dtype=torch.float16))
+
+
+def test_an_untried_gpu_leaves_small_gains_to_pytorch():
+    def reason(target, hidden, batch):
+        network = ostinato.LSTM(64, hidden, device="meta")._network()
+        return TritonBackend(DEVICES[target]).yields_to_native(network, torch.float16, 100, batch, True, False)
+
+    assert "gain is small" in reason("sm_80", 4096, 256)
+    assert reason("sm_80", 128, 32) == reason("sm_90", 4096, 256) == ""
+
+
+def test_on_amd_only_a_forced_algorithm_lets_blocks_wait_for_each_other():
+    automatic, forced = (route_on("gfx942", 512, 16, 100, name).forward[0] for name in ("auto", "persistent"))
+    assert automatic.waiting_blocks(1) == 1 < forced.waiting_blocks(1)

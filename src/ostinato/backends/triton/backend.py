@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from ostinato.backends import blas
 from ostinato.backends.gemm import ColumnSum, Form, Gemm
-from ostinato.backends.gpu_rivalry import cell_advantage
+from ostinato.backends.gpu_rivalry import LEAST_UNTRIED_GAIN, cell_advantage
 from ostinato.backends.interface import Backend, Plan, Scan
 from ostinato.backends.masks import Dropout
 from ostinato.backends.problem import Problem
@@ -18,6 +19,7 @@ from ostinato.backends.triton.families import FAMILIES, ranked_plans
 from ostinato.backends.triton.gemm.launcher import multiply_all
 from ostinato.backends.triton.overheads import COMPILATION_HANDICAP
 from ostinato.backends.triton.overlap import Planned, best_chunks
+from ostinato.backends.triton.stepwise.plan import library_plan
 from ostinato.spec.layer import Layer, Precision
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Rows
@@ -53,8 +55,21 @@ class TritonBackend(Backend):
     def yields_to_native(
         self, network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool, is_cell: bool
     ) -> str:
-        weights = network.cell.gates * network.hidden_size * (network.input_size + network.hidden_size)
-        return cell_advantage(weights, batch, trains) if is_cell else ""
+        if is_cell:
+            weights = network.cell.gates * network.hidden_size * (network.input_size + network.hidden_size)
+            return cell_advantage(weights, batch, trains)
+        if self.device.has_run or not batch:
+            return ""
+        precision, inputs = blas.precision_of(dtype, True), network.layer_input_size(network.num_layers - 1)
+        layer = Layer(network.step, inputs, network.directions, dtype, precision)
+        passes = [Problem.of(layer, backward, batch, steps, False, False, False) for backward in {False, trains}]
+        ours, theirs = map(sum, zip(*(_best_and_library_times(self, problem) for problem in passes), strict=True))
+        is_clear = theirs > LEAST_UNTRIED_GAIN * ours
+        return "" if is_clear else "the predicted gain is small, and the kernels have not been timed on such a GPU"
+
+    def trusts(self, plan: Plan, directions: int) -> bool:
+        """A wait between blocks could hang on an AMD GPU, and none has run there."""
+        return self.device.platform != "hip" or plan.waiting_blocks(directions) <= 1
 
     def context(self, like: Tensor, is_refusing: bool = False) -> Hashable:
         """A stream belongs to one context, and so stands for it."""
@@ -64,3 +79,10 @@ class TritonBackend(Backend):
         if is_refusing:
             self._refusing.add(stream)
         return stream if stream in self._refusing else None
+
+
+@lru_cache(maxsize=4096)
+def _best_and_library_times(backend: TritonBackend, problem: Problem) -> tuple[float, float]:
+    """A library's product and a kernel at every step is also what PyTorch's operator runs."""
+    plans = [plan for plan in backend.plans(problem) if backend.trusts(plan, problem.directions)]
+    return plans[0].microseconds, library_plan(problem).predict(problem, backend.device)

@@ -40,6 +40,7 @@ class Device:
     has_wgmma: bool = False
     starts_kernels_early: bool = False  # programmatic dependent launch
     can_poll: bool = True  # for AMD, Triton drops `volatile`, so a polling load could read a stale line for ever
+    has_run: bool = False  # whether the kernels have been run and timed on such hardware
     costs: Costs = H200_COSTS
     driver: Driver = Driver()  # noqa: RUF009 (it has no state)
 
@@ -48,5 +49,7 @@ class Device:
         """With the capabilities of its architecture."""
         device = cls(platform, arch, *sizes)
         if platform == "cuda":
-            return replace(device, has_ptx=True, has_wgmma=arch == 90, starts_kernels_early=int(arch) >= 90)
+            return replace(
+                device, has_ptx=True, has_wgmma=arch == 90, has_run=arch == 90, starts_kernels_early=int(arch) >= 90
+            )
         return replace(device, warp_lanes=64 if str(arch).startswith("gfx9") else 32, can_poll=platform != "hip")

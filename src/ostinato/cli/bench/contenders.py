@@ -93,6 +93,7 @@ def precision(workload: Workload) -> Iterator[None]:
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=workload.tf32), warnings.catch_warnings():
         # PyTorch flattens every dtype's weights but bfloat16's, and then warns about those on each call.
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+        warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
         yield
 
 

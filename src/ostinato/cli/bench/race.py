@@ -62,16 +62,16 @@ def _fill(row: Row, device: torch.device, setup: Setup) -> None:
     workload = row.workload
     inputs = draw_inputs(workload, device, setup.seed)
     ours, baseline = build_contenders(workload, inputs, setup.seed)
+
     with ostinato.algorithm(setup.algorithm, portable=setup.portable):
-        # PyTorch's own operator is never reported as ours. A CPU chooses it for speed, so there its rows stand apart.
-        is_native = device.type != "cpu" and ours.explain(training=True).algorithm == "native"
-    algorithm = "loop" if is_native else setup.algorithm
+        # Masks reach PyTorch's operator by packing, which waits for the GPU. In a CUDA graph the loop runs instead.
+        packs = device.type == "cuda" and ours.options and ours.explain(training=True).algorithm == "native"
 
     def measure(call: Call) -> dict[str, float]:
         figures = {"eager_ms": time_eager(call, setup.seconds), "peak_mb": peak_memory(call, device)}
         return figures | {"replayed_ms": time_replayed(call, setup.seconds)} if device.type == "cuda" else figures
 
-    with ostinato.algorithm(algorithm, portable=setup.portable):
+    with ostinato.algorithm("loop" if packs else setup.algorithm, portable=setup.portable):
         row.errors = check_accuracy(workload, ours.module, inputs)
         for phase, our_call, baseline_call in (
             ("inference", ours.bound_for_inference(), baseline.bound_for_inference()),

@@ -66,7 +66,7 @@ def _library_stage(problem: Problem, device: Device, shape: StageShape) -> float
 
 
 def stepwise_plans(problem: Problem, device: Device) -> Iterator[StepwisePlan]:
-    plans = *_own_product_plans(problem, device), _library_plan(problem)
+    plans = *_own_product_plans(problem, device), library_plan(problem)
     return (plan.priced(problem, device) for plan in plans if plan.can_reduce(problem))
 
 
@@ -96,6 +96,6 @@ def _library_tile(width: int, needs_all_units: bool) -> Tile:
     return Tile(rows, units, ceil_div(width, units), SECTION_ALIGNMENT)
 
 
-def _library_plan(problem: Problem) -> StepwisePlan:
+def library_plan(problem: Problem) -> StepwisePlan:
     tiles = [_library_tile(shape.width, problem.reduced_words > 0) for shape in problem.stages]
     return StepwisePlan("library", tuple(tiles), 4, 1, False, ceil_div(problem.batch, tiles[0].rows))
