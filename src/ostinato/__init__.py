@@ -10,6 +10,7 @@ from ostinato.nn.conversion import SkippedModuleWarning, accelerate, restore
 from ostinato.nn.explain import explain
 from ostinato.nn.modules import GRU, LSTM, RNN
 from ostinato.nn.recurrent import Recurrent
+from ostinato.nn.scan import Scan
 from ostinato.phases.flat import load_flat, to_flat
 
 __version__ = "0.2.0"
@@ -23,6 +24,7 @@ __all__ = [
     "LSTMCell",
     "RNNCell",
     "Recurrent",
+    "Scan",
     "SkippedModuleWarning",
     "UnsupportedError",
     "accelerate",

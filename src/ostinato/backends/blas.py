@@ -94,10 +94,10 @@ def _raise_on_failure(status: Any, function: Any, arguments: tuple[Any, ...]) ->
         raise RuntimeError(f"cuBLAS returned status {status} for the sizes {arguments[3:6]}")
 
 
-def precision_of(dtype: torch.dtype, is_on_gpu: bool) -> Precision:
+def precision_of(dtype: torch.dtype, is_on_gpu: bool, operation: str = "rnn") -> Precision:
     if dtype.itemsize == 2:
         return "half"
-    return "tf32" if dtype == torch.float32 and is_on_gpu and allows_tf32("rnn") else "exact"
+    return "tf32" if dtype == torch.float32 and is_on_gpu and allows_tf32(operation) else "exact"
 
 
 def multiply_each(gemms: Sequence[Gemm], form: Form, precision: Precision, sums: Sequence[ColumnSum] = ()) -> None:

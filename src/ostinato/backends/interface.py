@@ -11,6 +11,8 @@ from torch import Tensor
 from ostinato.backends.gemm import ColumnSum, Form, Gemm
 from ostinato.backends.masks import Dropout
 from ostinato.backends.problem import Problem
+from ostinato.errors import UnsupportedError
+from ostinato.spec.cycle import Cycle
 from ostinato.spec.layer import Layer, Precision
 from ostinato.spec.network import Network, Weights
 from ostinato.spec.sequences import Rows, Sequences, Span
@@ -52,6 +54,24 @@ class Scan(ABC):
     @abstractmethod
     def __call__(self, args: ScanArgs) -> Tensor | None:
         """Run. Backward returns [parts, directions, sum of `summed_sizes`], if there are biases or vectors."""
+
+
+class CycleArgs(NamedTuple):
+    buffers: Sequence[Tensor | None]  # None for one that is not used
+    matrices: Sequence[Tensor]
+    like: Tensor  # is on the call's device
+    steps: int
+    reverse: bool  # whether the first step has the last slots
+
+
+class CycleScan(ABC):
+    """The time loop of a `Cycle`. `str` describes it to a user."""
+
+    algorithm: ClassVar[str]  # as `ostinato.algorithm` names it
+    is_outrun: bool = False  # whether a loop of library products is predicted to be faster
+
+    @abstractmethod
+    def __call__(self, args: CycleArgs) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -97,6 +117,12 @@ class Backend(ABC):
     @abstractmethod
     def drop(self, data: Tensor, dropout: Dropout, layer: int, rows: Rows | None = None) -> Tensor:
         """Mask a layer's output or its gradient, perhaps in place. Only overlapping layers give some `rows`."""
+
+    def cycle_scan(
+        self, cycle: Cycle, batch: int, precision: Precision, matrices: tuple[torch.dtype, ...]
+    ) -> CycleScan:
+        """Raises `UnsupportedError` with the reason if it has none."""
+        raise UnsupportedError("this back end runs only layers")
 
     def overlap_chunks(
         self,

@@ -117,6 +117,12 @@ def schedule(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
     return order
 
 
+def differentiable_inputs(outputs: Sequence[Node]) -> set[Node]:
+    """Those that a gradient of the outputs can reach."""
+    barriers = [each for each in schedule(outputs) if each.is_mask or each.operation == "detach"]
+    return {each for each in schedule(outputs, known=barriers) if each.operation == "input"}
+
+
 def substitute(outputs: Nodes, replacements: Mapping[Node, Node]) -> Nodes:
     rebuilt = dict(replacements)
     for node in schedule(outputs, known=replacements):

@@ -47,7 +47,7 @@ def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
     return a / b
 
 
-def _flat_at_zero(function: Callable[[Node], Node], x: Node) -> Node:
+def flat_at_zero(function: Callable[[Node], Node], x: Node) -> Node:
     """`function(x)`, but with a value and a slope of 0 at 0, where the chain rule would make 0 * inf."""
     is_zero = apply("eq", x, ZERO)
     return _where(is_zero, ZERO, function(_where(is_zero, ONE, x)))
@@ -57,7 +57,7 @@ def _pow(x: Node, exponent: Node) -> Node:
     if not exponent.is_constant and not (x.is_constant and x.payload > 0):
         raise UnsupportedOperation("the exponent must be a constant, or the base a positive constant")
     if exponent.is_constant and exponent.payload > 1 and exponent.payload % 1:
-        return _flat_at_zero(lambda base: _power(base, exponent), x)
+        return flat_at_zero(lambda base: _power(base, exponent), x)
     return _power(x, exponent)
 
 
@@ -77,6 +77,13 @@ def _power(x: Node, exponent: Node) -> Node:
 
 def _sign(x: Node) -> Node:
     return apply("lt", ZERO, x) - apply("lt", x, ZERO)
+
+
+def _round(x: Node) -> Node:
+    """To even on a tie."""
+    below = apply("floor", x)
+    rest, is_odd = x - below, apply("lt", apply("floor", below * 0.5) * 2.0, below)
+    return below + apply("or", apply("lt", 0.5, rest), apply("and", apply("eq", rest, 0.5), is_odd))
 
 
 # The activations' derivatives are those of these expressions. So each takes PyTorch's side at a kink, and keeps the
@@ -116,7 +123,7 @@ def _hardsigmoid(x: Node) -> Node:
     return _hardtanh(x + 3.0, 0.0, 6.0) / 6.0
 
 
-_PRIMITIVE_NAMES = "mul abs exp expm1 log log1p erf sqrt sigmoid tanh maximum minimum relu lt le eq where"
+_PRIMITIVE_NAMES = "mul abs exp expm1 log log1p erf sqrt sin cos floor sigmoid tanh maximum minimum relu lt le eq where"
 
 # Keyed by aten name: overloads and in-place forms share a row. Tensors and numbers arrive as nodes.
 OPERATIONS: dict[str, Callable[..., Node]] = {
@@ -132,6 +139,9 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "pow": _pow,
     "sgn": _sign,
     "sign": _sign,
+    "tan": lambda x: apply("sin", x) / apply("cos", x),
+    "ceil": lambda x: apply("floor", x * -1.0) * -1.0,
+    "round": _round,
     "exp2": lambda x: _power(as_node(2), x),
     "log2": lambda x: apply("log", x) / math.log(2),
     "log10": lambda x: apply("log", x) / math.log(10),
@@ -207,6 +217,6 @@ REDUCTIONS: dict[str, Callable[..., Node]] = {
     "sum": _sum,
     "mean": _mean,
     "var": _variance,
-    "std": lambda *arguments, **options: _flat_at_zero(partial(apply, "sqrt"), _variance(*arguments, **options)),
+    "std": lambda *arguments, **options: flat_at_zero(partial(apply, "sqrt"), _variance(*arguments, **options)),
     "native_layer_norm": _layer_norm,
 }

@@ -17,7 +17,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ostinato.cells.definition import Cell, Tensors
-from ostinato.cells.graph import ZERO, Node, Nodes, as_mask, as_node, as_number, inputs, schedule
+from ostinato.cells.graph import (
+    ZERO,
+    Node,
+    Nodes,
+    Program,
+    apply,
+    as_mask,
+    as_node,
+    as_number,
+    differentiable_inputs,
+    inputs,
+)
 from ostinato.cells.operations import OPERATIONS, REDUCTIONS, UnsupportedOperation, installed_clamps
 from ostinato.compat.dynamo import untraced
 from ostinato.compat.forking import DISPATCH_MODE_LOCK
@@ -41,6 +52,11 @@ class Recording(NamedTuple):
 
 def record(cell: Cell) -> Recording:
     return _in_fresh_thread(_record, cell)
+
+
+def record_pullback(program: Program, width: int) -> Nodes:
+    """The gradient of each of a program's inputs, over them and the `state_gradients` of its results."""
+    return _in_fresh_thread(_record_pullback, program, width)
 
 
 def record_step(cell: Cell, shape: tuple[int, int], dtype: torch.dtype) -> Nodes:
@@ -92,21 +108,33 @@ def _record(cell: Cell) -> Recording:
     recorder = _Recorder((2, cell.width), torch.float64, differentiates=True)
     arguments, result = _run_cell(cell, recorder, recorder.shape)
     new_state = tuple(map(recorder.node_of, result))
-    gradients = recorder.examples("state_gradients", cell.states, recorder.shape)
+    nodes = iter(_pulled_back(recorder, result, [tensor for group in arguments for tensor in group]))
+    return Recording(new_state, *(tuple(islice(nodes, len(group))) for group in arguments))
+
+
+def _record_pullback(program: Program, width: int) -> Nodes:
+    recorder = _Recorder((2, width), torch.float64, differentiates=True)
+    arguments = [recorder.examples(name, count, recorder.shape) for name, count in program.parameters.items()]
+    recorder.operations["amax"] = lambda x, *axes: apply("peak", x)
+    with recorder:
+        results = program(*arguments)
+    return _pulled_back(recorder, results, [tensor for group in arguments for tensor in group])
+
+
+def _pulled_back(recorder: "_Recorder", result: Tensors, arguments: list[Tensor]) -> Nodes:
+    gradients = recorder.examples("state_gradients", len(result), recorder.shape)
 
     # A scalar loss stands in for `grad_outputs`, whose shape check imports SymPy and takes a second.
     loss = reduce(torch.add, map(torch.mul, result, gradients)).sum()
     recorder.nodes[loss] = ZERO  # Autograd reads only its shape.
     recorder.in_backward = True
     with recorder:
-        found = torch.autograd.grad(loss, [tensor for group in arguments for tensor in group], allow_unused=True)
-    nodes = (ZERO if gradient is None else recorder.node_of(gradient) for gradient in found)
-    return Recording(new_state, *(tuple(islice(nodes, len(group))) for group in arguments))
+        found = torch.autograd.grad(loss, arguments, allow_unused=True)
+    return tuple(ZERO if gradient is None else recorder.node_of(gradient) for gradient in found)
 
 
 def _has_gradient(node: Node) -> bool:
-    barriers = [each for each in schedule([node]) if each.is_mask or each.operation == "detach"]
-    return any(each.operation == "input" for each in schedule([node], known=barriers))
+    return bool(differentiable_inputs([node]))
 
 
 def _in_dtype_of(result: Tensor, node: Node, name: str, args: tuple[Any, ...]) -> Node:
@@ -123,6 +151,14 @@ def _in_dtype_of(result: Tensor, node: Node, name: str, args: tuple[Any, ...]) -
     return as_number(node)
 
 
+def function_name(func: Any) -> str:
+    """Of what a `TorchFunctionMode` sees, which may be the reading or setting of an attribute."""
+    name = func.__name__
+    if name in ("__get__", "__set__"):
+        return getattr(func.__self__, "__name__", "") + " = ..." * (name == "__set__")
+    return name
+
+
 class _Watching(TorchFunctionMode):
     """What Python can do to a tensor without reaching the dispatcher."""
 
@@ -132,9 +168,7 @@ class _Watching(TorchFunctionMode):
 
     @untraced
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__name__
-        if name in ("__get__", "__set__"):
-            name = getattr(func.__self__, "__name__", "") + " = ..." * (name == "__set__")
+        name = function_name(func)
         if name in _READS_VALUES and not self.recorder.node_of(args[0]).is_constant:
             raise UnsupportedOperation(f"Tensor.{name} makes Python depend on the data; use torch.where")
         if name in _UNSEEN:

@@ -62,6 +62,8 @@ _PRE_DISPATCH, _VMAP_MODE = map(_find("torch._C:_parse_dispatch_key", str), ("Pr
 _are_transforms_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 _FakeTensor = _find("torch._subclasses:FakeTensor")
 
+tree_flatten = _require("torch.utils._pytree:tree_flatten", "Scan")
+
 # Without this, a repeated call on a CPU takes some microseconds longer.
 TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards")
 
@@ -146,3 +148,25 @@ def is_symbolic(x: Any) -> bool:
 def is_backward_followed() -> bool:
     """By a transform, a tracer or `is_grads_batched`, which the forward pass may not have been."""
     return is_transformed() or is_symbolic(None) or _is_included(_VMAP_MODE)
+
+
+def written_arguments(operator: Any) -> list[int]:
+    """The positions of those that an aten overload changes in place."""
+    arguments = operator._schema.arguments
+    return [place for place, own in enumerate(arguments) if own.alias_info and own.alias_info.is_write]
+
+
+def backward_of(ctx: Any) -> Any:
+    """That of the `autograd.Function` which made this node."""
+    return ctx._forward_cls.backward
+
+
+def forward_hooks_of(module: torch.nn.Module) -> list[Any]:
+    """With those for backward, which a module's forward sets up."""
+    kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
+def global_forward_hooks() -> list[Any]:
+    modules = torch.nn.modules.module
+    return [*modules._global_forward_pre_hooks.values(), *modules._global_forward_hooks.values()]

@@ -66,7 +66,7 @@ def differentiate(ctx: Any, output_gradients: Tensors, first_order: Callable[...
         call = call._replace(sequences=call.sequences._replace(resets=resets))
     with autocast_off():
         if torch.is_grad_enabled():
-            return None, *_gradients_by_loop(call, inputs, given, wanted)
+            return None, *gradients_by_loop(_forward_by_loop, call, inputs, given, wanted)
         if is_followed:
             return None, *pull_back(_forward_by_loop, call, inputs, wanted, given)
         return None, *first_order(call, inputs, made, given, wanted, not backward_keeps_graph())
@@ -92,11 +92,11 @@ def _forward_by_loop(call: Call, *inputs: Any) -> Tensors:
     return phases.differentiable_forward(call, *split_inputs(call.schedule.network, inputs))
 
 
-def _gradients_by_loop(call: Call, inputs: Tensors, given: Tensors, wanted: Sequence[bool]) -> Tensors:
+def gradients_by_loop(loop: Any, call: Any, inputs: Tensors, given: Tensors, wanted: Sequence[bool]) -> Tensors:
     """For higher derivatives: run the loop again under autograd, and differentiate that."""
     # Aliases keep the gradients partial where one input was computed from another.
     inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-    results = _forward_by_loop(call, *inputs)
+    results = loop(call, *inputs)
     pairs = [pair for pair in zip(results, given, strict=True) if pair[1] is not None and pair[0].requires_grad]
     if not pairs:
         return [None] * len(inputs)

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ostinato.backends import blas
 from ostinato.backends.gemm import ColumnSum, Form, Gemm
-from ostinato.backends.interface import Backend, Plan, Scan
+from ostinato.backends.interface import Backend, CycleScan, Plan, Scan
 from ostinato.backends.masks import Dropout
 from ostinato.backends.problem import Problem
 from ostinato.backends.simd import peak
 from ostinato.backends.simd.cpu import Cpu, this_cpu
+from ostinato.backends.simd.cycle_launcher import simd_cycle
 from ostinato.backends.simd.dropout import drop_in_place
 from ostinato.backends.simd.gemm import multiply
 from ostinato.backends.simd.launcher import SimdScan
@@ -23,6 +24,7 @@ from ostinato.backends.simd.rivalry import native_advantage
 from ostinato.backends.simd.threads import usable_cores
 from ostinato.cells import LSTM
 from ostinato.cells.tracing import trace
+from ostinato.spec.cycle import Cycle
 from ostinato.spec.layer import Layer, Precision
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Rows
@@ -43,6 +45,11 @@ class SimdBackend(Backend):
 
     def scan(self, layer: Layer, problem: Problem, plan: Any) -> Scan:
         return SimdScan(layer, problem, plan, self.cpu, self.threads)
+
+    def cycle_scan(
+        self, cycle: Cycle, batch: int, precision: Precision, matrices: tuple[torch.dtype, ...]
+    ) -> CycleScan:
+        return simd_cycle(cycle, batch, self.cpu, self.threads)
 
     def multiply(self, gemms: Sequence[Gemm], form: Form, precision: Precision, sums: Sequence[ColumnSum] = ()) -> None:
         for gemm in gemms:

@@ -4,6 +4,7 @@ Each round of reductions takes one pass over the units, and a last pass makes th
 of an earlier one waits in rows of scratch memory.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -21,17 +22,21 @@ from ostinato.cells.tracing import trace
 OPERATIONS: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "eq")},
     **{name: getattr(functions, name) for name in ("exp", "log", "expm1", "log1p", "erf", "sqrt", "sigmoid", "tanh")},
+    **{name: getattr(functions, name) for name in ("sin", "cos", "floor")},
     "div": operator.truediv,
     "abs": functions.absolute,
     "maximum": lambda a, b: where((a > b) | ~(a == a), a, b),
     "minimum": lambda a, b: where((a < b) | ~(a == a), a, b),
     "relu": lambda a: where(a < 0.0, 0.0, a),
     "detach": lambda a: a,
+    "surrogate": lambda result, operand, slope: result,
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
     "where": where,
 }
+
+REDUCTIONS = {"sum": (operator.add, 0.0), "peak": (OPERATIONS["maximum"], -math.inf)}  # how, and from what
 
 Loader = Callable[[Value, Value], Value]  # (first unit, units that remain) -> a vector
 
@@ -95,7 +100,7 @@ class Passes:
         """For each vector of the last pass: its first unit, the units that remain, and the results."""
         known, stored = {WIDTH: (stop - start).to("sitofp", code.vector.element)}, set()
         for body, sums in zip(self.bodies, (*self.rounds, ()), strict=True):
-            totals = {node: Variable(splat(0.0)) for node in sums}
+            totals = {node: Variable(splat(REDUCTIONS[node.operation][1])) for node in sums}
             for unit, count in vectors_in(start, stop) if sums else _interleaved_vectors(start, stop):
                 values, fresh = {node: splat(value) for node, value in known.items()}, set()
                 for node in (node for node in body if node not in known):
@@ -110,11 +115,12 @@ class Passes:
                         scratch.store(self.rows[node] * pitch + unit, values[node])
                         fresh.add(node)
                 for node, total in totals.items():
-                    total.value += where(first_lanes(count), values[node.operands[0]], 0.0)
+                    combine, neutral = REDUCTIONS[node.operation]
+                    total.value = combine(total.value, where(first_lanes(count), values[node.operands[0]], neutral))
                 if not sums:
                     yield unit, count, [values[node] for node in self.results]
             stored |= fresh
-            known |= {node: _across_lanes(total.value) for node, total in totals.items()}
+            known |= {node: _across_lanes(total.value, REDUCTIONS[node.operation][0]) for node, total in totals.items()}
 
 
 def _interleaved_vectors(start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
@@ -130,9 +136,9 @@ def _constant(node: Node) -> Value:
     return splat(float(node.payload)) > 0.0 if node.is_mask else splat(node.payload)
 
 
-def _across_lanes(total: Value) -> Value:
+def _across_lanes(total: Value, combine: Callable[..., Value]) -> Value:
     for bit in range(code.lanes.bit_length() - 1):
-        total += shuffle(total, total, [lane ^ 1 << bit for lane in range(code.lanes)])
+        total = combine(total, shuffle(total, total, [lane ^ 1 << bit for lane in range(code.lanes)]))
     return Value(code.builder.extract_element(total.ir, INT(0)))
 
 

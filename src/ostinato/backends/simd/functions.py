@@ -8,10 +8,23 @@ import numpy
 import torch
 from llvmlite import ir
 
-from ostinato.backends.simd.language import Value, at_least, at_most, code, intrinsic, splat, vector_of, where
+from ostinato.backends.simd.language import (
+    Value,
+    Variable,
+    at_least,
+    at_most,
+    code,
+    intrinsic,
+    splat,
+    vector_of,
+    when,
+    where,
+)
 
 # In two parts, so that the first times an exponent is exact.
 LN2_HIGH, LN2_LOW = 0.693145751953125, 1.42860682030941723212e-6
+# Likewise, for up to this angle.
+HALF_PI_PARTS, LARGEST_ANGLE = (1.5703125, 0.0004837512969970703, 7.549533620476723e-08, 2.563344151594519e-12), 8192.0
 EXP_DEGREE = 5  # in float32; a gate can do with one less
 
 
@@ -167,3 +180,36 @@ def erf(x: Value) -> Value:
         lambda t: math.erfc(1 / t - 2) * math.exp((1 / t - 2) ** 2), 1.0 / (size + 2.0), 1 / 8, 1 / 3, degree
     )
     return where(size < 1.0, near, _llvm("copysign", 1.0 - scaled * _odds_against(size * size), x))
+
+
+def floor(x: Value) -> Value:
+    """LLVM's own would call the C library on an older x86."""
+    whole = _llvm("copysign", splat(2.0 ** _format().fraction), x)
+    nearest = x + whole - whole
+    return where(absolute(x) < 2.0 ** _format().fraction, where(nearest > x, nearest - 1.0, nearest), x)
+
+
+def _sine(x: Value, quarter_turns: int) -> Value:
+    """sin(x + quarter_turns * pi / 2). Far from zero it takes the C library's, which reduces an angle exactly."""
+    rounded = x * (2 / math.pi) + (rounder := 1.5 * 2 ** _format().fraction)
+    r, quadrant = x, _bits(rounded) + quarter_turns
+    for part in HALF_PI_PARTS:
+        r = (rounded - rounder) * -part + r
+    sine, cosine = (
+        _series(lambda k, first=first: (-1) ** k / math.factorial(2 * k + first), r * r, 0.0, 0.62, 4)
+        for first in (1, 0)  # type: ignore[misc]
+    )
+    near = where(quadrant & 1 == 0, r * sine, cosine)
+    result = Variable(where(quadrant & 2 == 0, near, 0.0 - near))
+    is_far = absolute(x) > LARGEST_ANGLE
+    with when(is_far.to("bitcast", ir.IntType(code.lanes)) != 0):
+        result.value = where(is_far, _llvm("cos" if quarter_turns else "sin", x), result.value)
+    return result.value
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, 0)
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 1)

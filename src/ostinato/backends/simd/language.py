@@ -89,6 +89,10 @@ class Value:
         return Value(getattr(code.builder, instruction)(self.ir, kind))
 
 
+def as_value(integer: int) -> Value:
+    return Value(as_ir(integer))
+
+
 def splat(value: Any) -> Value:
     """As a vector of floats."""
     return Value(as_ir(value, code.vector))

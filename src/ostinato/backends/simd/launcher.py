@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ostinato.backends.interface import Scan, ScanArgs
@@ -19,7 +18,7 @@ from ostinato.backends.simd.forward import write_forward
 from ostinato.backends.simd.packing import IN_PLACE, KEPT, STREAMED, room_for
 from ostinato.backends.simd.plan import SimdPlan
 from ostinato.backends.simd.products import write_product
-from ostinato.backends.simd.tensors import laid_out, launch
+from ostinato.backends.simd.tensors import laid_out, launch, with_retry
 from ostinato.backends.simd.threads import FLAG_BYTES, launcher
 from ostinato.cells.tracing import trace
 from ostinato.spec.layer import Layer
@@ -74,15 +73,9 @@ class SimdScan(Scan):
         tensors = len(worker.TENSORS) - 1 + len(worker.OF_STATES) * config.states
         tensors += layer.directions * (len(worker.WEIGHTS) + config.vectors)
         run = launcher(entry, worker.CONSTANTS, constants, tensors, self.threads, workers, plan.team)
-
-        def run_or_retry(workspace: int, *addresses: int) -> None:
-            if run(workspace, *addresses):  # there are too few threads for teams
-                alone, size = self._launch(replace(plan, team=1), all_states, of_call)
-                larger = torch.empty(size, dtype=torch.uint8, device="cpu")
-                alone(larger.data_ptr(), *addresses)
-
         size = LINE_BYTES + plan.teams * constants["team_bytes"] + workers * (FLAG_BYTES + constants["member_bytes"])
-        return run_or_retry if plan.team > 1 else run, size
+        alone = partial(self._launch, replace(plan, team=1), all_states, of_call)
+        return with_retry(run, alone) if plan.team > 1 else run, size
 
     def _of_layer(self) -> dict[str, int]:
         layer, record, product = self.layer, self.layer.record, compiled(write_product, self.cpu, self.layer.dtype)

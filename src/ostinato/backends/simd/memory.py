@@ -105,7 +105,8 @@ class Floats:
         return Floats(self.address + index * self.dtype.itemsize, self.dtype)
 
     def broadcast(self, index: Any) -> Value:
-        return splat(Value(code.builder.load(pointer(self.address, STORED[self.dtype], index * self.dtype.itemsize))))
+        value = Value(code.builder.load(pointer(self.address, STORED[self.dtype], index * self.dtype.itemsize)))
+        return self._widened(Value(as_ir(value, self.kind)))
 
     def load(self, index: Any, count: Any = None) -> Value:
         """Lanes past the count are zero."""
@@ -156,7 +157,7 @@ class Floats:
             return (stored.to("zext", vector_of(INT32)) << 16).to("bitcast", code.vector)
         if self.dtype == torch.float16:
             return stored.to("bitcast", vector_of(ir.HalfType())).to("fpext", code.vector)
-        return stored
+        return stored if self.kind == code.vector else stored.to("fpext", code.vector)
 
     def _narrowed(self, value: Value) -> Value:
         if self.dtype == torch.bfloat16:  # to the nearest, and to even on a tie
@@ -164,7 +165,7 @@ class Floats:
             return where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0).to("trunc", self.kind)
         if self.dtype == torch.float16:
             return value.to("fptrunc", vector_of(ir.HalfType())).to("bitcast", self.kind)
-        return value
+        return value if self.kind == code.vector else value.to("fptrunc", self.kind)
 
 
 def tensor(address: Value) -> Floats:

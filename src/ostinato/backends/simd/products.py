@@ -4,6 +4,7 @@ The rows come as a table of addresses, so padding, packed sequences and resets c
 six rows by one panel, stays in registers. At each depth it loads the panel's vectors and broadcasts each row's value.
 """
 
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,8 +35,14 @@ DOT_COLUMNS = 4  # that are read together in place
 class Matrix:
     """A kernel's handle on one. `product` is the address of the compiled product."""
 
-    def __init__(self, product: Value) -> None:
-        self.product, self.address = product, Integers.on_stack(len(packing.MATRIX)).address
+    def __init__(self, product: Value, count: int = 1) -> None:
+        self.product, self.address = product, Integers.on_stack(count * len(packing.MATRIX)).address
+
+    def following(self, index: Value) -> "Matrix":
+        """Another of the `count` that it has room for."""
+        other = copy(self)
+        other.address = (Integers(self.address) + index * len(packing.MATRIX)).address
+        return other
 
     def describe(
         self,

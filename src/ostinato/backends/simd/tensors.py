@@ -44,6 +44,18 @@ def launch(
     bind_addresses(run, tuple(0 if tensor is None else tensor for tensor in (workspace, *tensors)))()
 
 
+def with_retry(run: Callable[..., int], alone: Callable[[], tuple[Callable[..., Any], int]]) -> Callable[..., None]:
+    """If there are too few threads for teams, `alone` gives a launch without them and the bytes of its workspace."""
+
+    def run_or_retry(workspace: int, *addresses: int) -> None:
+        if run(workspace, *addresses):
+            again, size = alone()
+            larger = torch.empty(size, dtype=torch.uint8, device="cpu")
+            again(larger.data_ptr(), *addresses)
+
+    return run_or_retry
+
+
 def laid_out(elements: dict[str, int], itemsize: int, total: str) -> dict[str, int]:
     """Each buffer's offset in bytes, in lines of its own, and under one more name their end."""
     offsets = accumulate((rounded_up(count * itemsize, LINE_BYTES) for count in elements.values()), initial=0)

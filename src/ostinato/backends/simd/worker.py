@@ -56,6 +56,12 @@ def clear_flags(args: Any) -> None:
         Integers(args.addresses[0] + worker * FLAG_BYTES)[0] = 0
 
 
+def share_of(width: Value, member: Value, team: Value) -> tuple[Value, Value]:
+    grains = (width + UNIT_GRAIN - 1) // UNIT_GRAIN
+    start, stop = (grains * own // team * UNIT_GRAIN for own in (member, member + 1))
+    return start, at_most(stop, width)
+
+
 class Worker:
     def __init__(self, args: Any, index: Value, config: ScanConfig) -> None:
         self.args, self.config = args, config
@@ -71,14 +77,9 @@ class Worker:
         }
         self.tensors = {name: args.addresses[place] for place, name in enumerate(TENSORS)}
         self.barrier = Barrier(args, flags + self.team * args.team * FLAG_BYTES, self.member)
-        self.units = self._share_of(args.hidden)
-        self.outputs = self._share_of(args.width) if config.projects else self.units
+        self.units = share_of(args.hidden, self.member, args.team)
+        self.outputs = share_of(args.width, self.member, args.team) if config.projects else self.units
         self.buffers["zeros"].fill(0, config.states * args.pitch)
-
-    def _share_of(self, width: Value) -> tuple[Value, Value]:
-        grains = (width + UNIT_GRAIN - 1) // UNIT_GRAIN
-        start, stop = (grains * member // self.args.team * UNIT_GRAIN for member in (self.member, self.member + 1))
-        return start, at_most(stop, width)
 
     def range_of(self, state: int) -> tuple[Value, Value]:
         return self.units if state else self.outputs

@@ -8,14 +8,16 @@ from torch import Tensor
 
 from ostinato.backends import blas
 from ostinato.backends.gemm import ColumnSum, Form, Gemm
-from ostinato.backends.interface import Backend, Plan, Scan
+from ostinato.backends.interface import Backend, CycleScan, Plan, Scan
 from ostinato.backends.masks import Dropout
 from ostinato.backends.problem import Problem
+from ostinato.backends.triton.cycle.launcher import cycle_scan
 from ostinato.backends.triton.device import Device
 from ostinato.backends.triton.dropout import drop_in_place
 from ostinato.backends.triton.families import FAMILIES, ranked_plans
 from ostinato.backends.triton.gemm.launcher import multiply_all
 from ostinato.backends.triton.overlap import Planned, best_chunks
+from ostinato.spec.cycle import Cycle
 from ostinato.spec.layer import Layer, Precision
 from ostinato.spec.sequences import Rows
 
@@ -35,6 +37,11 @@ class TritonBackend(Backend):
 
     def scan(self, layer: Layer, problem: Problem, plan: Plan) -> Scan:
         return FAMILIES[type(plan)].scan(layer, problem, plan, self.device)
+
+    def cycle_scan(
+        self, cycle: Cycle, batch: int, precision: Precision, matrices: tuple[torch.dtype, ...]
+    ) -> CycleScan:
+        return cycle_scan(cycle, batch, precision, matrices, self.device)
 
     def multiply(self, gemms: Sequence[Gemm], form: Form, precision: Precision, sums: Sequence[ColumnSum] = ()) -> None:
         multiply_all(gemms, form, precision, self.device, sums)

@@ -16,11 +16,12 @@ from ostinato.backends.triton.language import device_math
 from ostinato.cells.definition import Cell
 from ostinato.cells.graph import ONE, Node, Program, inputs, substitute
 from ostinato.cells.tracing import reduced_operands, trace
+from ostinato.spec.cycle import Pointwise
 
 _MAXIMUM = "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)"
 _MINIMUM = "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)"
 
-# For each primitive that does not reduce, a format string over its operands and the `{math}` mode.
+# For each primitive but the sums of a round, a format string over its operands and the `{math}` mode.
 EXPRESSIONS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
@@ -33,12 +34,16 @@ EXPRESSIONS = {
     "log1p": "device_math.log1p({0}, {math})",
     "erf": "tl.erf({0})",
     "sqrt": "tl.sqrt({0})",
+    "sin": "tl.sin({0})",
+    "cos": "tl.cos({0})",
+    "floor": "tl.floor({0})",
     "sigmoid": "device_math.sigmoid({0}, {math})",
     "tanh": "device_math.tanh({0}, {math})",
     "maximum": _MAXIMUM,
     "minimum": _MINIMUM,
     "relu": _MAXIMUM.format("{0}", 0.0),
     "detach": "{0}",
+    "surrogate": "{0}",
     "lt": "{0} < {1}",
     "le": "{0} <= {1}",
     "eq": "{0} == {1}",
@@ -46,6 +51,7 @@ EXPRESSIONS = {
     "or": "{0} | {1}",
     "not": "~{0}",
     "where": "tl.where({0}, {1}, {2})",
+    "peak": "STAGE.peak({0}, across)",
 }
 
 
@@ -101,12 +107,20 @@ def lower(cell: Cell) -> LoweredCell:
     return LoweredCell(*layout, digest, **functions)
 
 
+@cache
+def lower_stage(stage: Pointwise) -> Any:
+    """A jit function like a cell's ``step``, from a cycle's reads to its writes. Its name has its digest."""
+    definition = _definition(stage.program, takes_math=True)
+    return _jit(f"stage_{hashlib.sha256(definition.encode()).hexdigest()[:16]}", definition)
+
+
 def _definition(program: Program, takes_math: bool, first_round: int = 0) -> str:
     """A function's source, from its parameter list on."""
     parameters = [*program.parameters, "MATH: tl.constexpr"] if takes_math else program.parameters
     lines = [f"({', '.join(parameters)}, across=None, STAGE: tl.constexpr = None):"]
     text = {node: node.payload for node in program.inputs}
-    rounds = {nodes[0]: (number, nodes) for number, nodes in enumerate(program.rounds, first_round)}
+    sums = [tuple(node for node in nodes if node.operation != "peak") for nodes in program.rounds]
+    rounds = {nodes[0]: (number, nodes) for number, nodes in enumerate(sums, first_round) if nodes}
     for node in program.body:
         if node in rounds:
             number, reductions = rounds[node]
@@ -116,7 +130,7 @@ def _definition(program: Program, takes_math: bool, first_round: int = 0) -> str
             for each in reductions:
                 place = summed.index(each.operands[0]) + len(summed) * (each.operation == "variance")
                 text[each] = f"round{number}[{place}]"
-        if node.reduces:
+        if node in text:
             continue
         if node.is_constant:
             text[node] = _literal(node.payload)

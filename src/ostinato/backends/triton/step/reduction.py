@@ -23,3 +23,10 @@ def reduce_in_block(
         deviation = tl.where(is_real, values[index] - results[index] * (1 / STAGE.width), 0.0)
         results += (tl.sum(deviation * deviation, 1, keep_dims=True) * (1 / STAGE.width),)
     return [result.broadcast_to(is_real.shape) for result in results]
+
+
+@triton.jit
+def peak_in_block(value: Value, across: Values) -> Value:
+    """A NaN counts as infinity."""
+    ranked = tl.where(across[0], tl.where(value == value, value, float("inf")), float("-inf"))
+    return tl.max(ranked, 1, keep_dims=True).broadcast_to(across[0].shape)

@@ -6,7 +6,7 @@ from functools import cached_property
 from ostinato.backends.triton.device import Device
 from ostinato.backends.triton.step.stage import Stage
 from ostinato.backends.triton.tiles.plan import Exchange, Method, Tile, TiledPlan
-from ostinato.backends.triton.tiles.product import Arithmetic
+from ostinato.backends.triton.tiles.product import ProductConfig
 from ostinato.spec.sizes import next_power_of_two, rounded_up
 
 READ_REGISTERS = 64  # of each thread, for a message's loads in flight
@@ -29,7 +29,7 @@ class Factor:
 
 
 @dataclass(frozen=True, repr=False)
-class StageConfig(Arithmetic):
+class StageConfig(ProductConfig):
     """One stage of a launch."""
 
     stage: Stage
@@ -44,12 +44,12 @@ class StageConfig(Arithmetic):
     starts_early: bool
 
     @property
-    def padded_gates(self) -> int:
-        return next_power_of_two(self.stage.shape.product_gates)
+    def gates(self) -> int:
+        return self.stage.shape.product_gates
 
     @property
-    def piece_depth(self) -> int:
-        return self.tile.splits * self.tile.depth
+    def width(self) -> int:
+        return self.stage.width
 
     @property
     def reads_at_once(self) -> int:

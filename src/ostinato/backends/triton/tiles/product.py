@@ -5,6 +5,7 @@ results to occupy its warps, they split the contraction, which is then a leading
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -12,6 +13,7 @@ import triton.language as tl
 from ostinato.backends.triton.language import Value, Values, split_columns
 from ostinato.backends.triton.runtime.constants import Constants
 from ostinato.spec.layer import Precision
+from ostinato.spec.sizes import next_power_of_two
 
 # Tensor cores truncate to TF32. This factor adds half of its last place on average, so that truncating rounds.
 TF32_LIFT = tl.constexpr(1 + 0.72 * 2**-11)
@@ -31,6 +33,21 @@ class Arithmetic(Constants):
     @property
     def widens_operands(self) -> bool:
         return self.platform == "interpreter"  # it cannot multiply bfloat16
+
+
+class ProductConfig(Arithmetic):
+    """A subclass has the `tile`, the `gates` and `width` of the results, and the factors `weights` and `operand`."""
+
+    tile: Any
+    gates: Any
+
+    @property
+    def padded_gates(self) -> int:
+        return next_power_of_two(self.gates)
+
+    @property
+    def piece_depth(self) -> int:
+        return self.tile.splits * self.tile.depth
 
 
 @triton.jit
@@ -94,9 +111,16 @@ def _weight_piece(matrix: Value, block: Value, start: Value, WEIGHTS: tl.constex
     result = tl.arange(0, CONFIG.padded_gates * CONFIG.tile.units)[:, None]
     gate, unit = result // CONFIG.tile.units, block * CONFIG.tile.units + result % CONFIG.tile.units
     depth = tl.expand_dims(_depths(start, CONFIG), -2)
-    row = matrix + (gate * CONFIG.stage.width + unit).to(tl.int64) * WEIGHTS.row_stride
-    exists = _within((gate < CONFIG.stage.shape.product_gates) & (unit < CONFIG.stage.width), depth, WEIGHTS, CONFIG)
+    row = matrix + (gate * CONFIG.width + unit).to(tl.int64) * WEIGHTS.row_stride
+    exists = _within((gate < CONFIG.gates) & (unit < CONFIG.width), depth, WEIGHTS, CONFIG)
     return load_factor(row + depth.to(tl.int64) * WEIGHTS.depth_stride, exists, WEIGHTS.is_rounded, CONFIG)
+
+
+@triton.jit
+def operand_piece(rows: Value, has_row: Value, start: Value, OPERAND: tl.constexpr, CONFIG: tl.constexpr) -> Value:
+    depth = operand_depths(start, CONFIG)
+    address, exists = tl.trans(rows) + depth, _within(tl.trans(has_row), depth, OPERAND, CONFIG)
+    return load_factor(address, exists, OPERAND.is_rounded, CONFIG)
 
 
 @triton.jit
@@ -123,9 +147,8 @@ def streamed_sums(
     OPERAND: tl.constexpr = CONFIG.inputs if IS_INPUT else CONFIG.operand
     sums = no_sums(CONFIG)
     for start in range(0, WEIGHTS.depth, CONFIG.piece_depth):
-        weights, depth = _weight_piece(matrix, block, start, WEIGHTS, CONFIG), operand_depths(start, CONFIG)
-        address, exists = tl.trans(rows) + depth, _within(tl.trans(has_row), depth, OPERAND, CONFIG)
-        sums = add_product(sums, weights, load_factor(address, exists, OPERAND.is_rounded, CONFIG), CONFIG)
+        weights = _weight_piece(matrix, block, start, WEIGHTS, CONFIG)
+        sums = add_product(sums, weights, operand_piece(rows, has_row, start, OPERAND, CONFIG), CONFIG)
     return sums
 
 

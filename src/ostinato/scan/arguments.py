@@ -1,0 +1,87 @@
+"""A call of `Scan`, checked and flattened."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ostinato.compat.internals import tree_flatten
+from ostinato.engine.checks import ArgumentError, checked_masks
+from ostinato.scan.tracing import Subject
+
+
+class Arguments(NamedTuple):
+    """Time is the first axis of the inputs and the masks."""
+
+    subject: Subject
+    inputs: list[Tensor]
+    states: list[Any]
+    steps: int
+    batch: int
+    reverse: bool
+    lengths: Tensor | None
+    resets: Tensor | None
+
+    @property
+    def active(self) -> Tensor | None:
+        if self.lengths is None:
+            return None
+        return torch.arange(self.steps, device=self.lengths.device)[:, None] < self.lengths
+
+    def restarts(self, active: Tensor | None) -> Tensor | None:
+        """Where the states are zeroed before the step. In reverse, a sequence starts at the step before a mark."""
+        if self.resets is None:
+            return None
+        marked = self.resets if active is None else self.resets & active
+        return torch.cat([marked[1:], torch.zeros_like(marked[:1])]) if self.reverse else marked
+
+
+def checked(
+    step: nn.Module, xs: Any, state: Any, lengths: Any, resets: Any, batch_first: bool, reverse: bool, has_values: bool
+) -> Arguments:
+    (inputs, input_layout), (states, state_layout) = tree_flatten(xs), tree_flatten(state)
+    if not inputs or not all(isinstance(own, Tensor) for own in inputs):
+        found = next((type(own).__name__ for own in inputs if not isinstance(own, Tensor)), "no tensor")
+        raise TypeError(f"xs must be a tensor, or nested tuples, lists and dicts of tensors, got {found}")
+    first, leading = inputs[0], "batch and time" if batch_first else "time and batch"
+    if first.dim() < 2 or any(own.shape[:2] != first.shape[:2] for own in inputs):
+        shapes = ", ".join(str(list(own.shape)) for own in inputs)
+        raise ArgumentError(f"every tensor of xs must start with the same axes of {leading}, got {shapes}")
+    steps, batch = first.shape[:2][:: -1 if batch_first else 1]
+    if not steps:
+        raise ArgumentError("xs must have at least one step")
+    if lengths is not None or resets is not None:
+        like = first.new_empty(*first.shape[:2], 0)
+        lengths, resets = checked_masks(lengths, resets, steps, (batch,), like, has_values)
+        lengths = None if lengths is None else lengths.to(first.device)
+    if batch_first:
+        inputs, resets = [own.transpose(0, 1) for own in inputs], None if resets is None else resets.T
+    subject = Subject(step, list(step.modules()), input_layout, state_layout)
+    return Arguments(subject, inputs, states, steps, batch, reverse, lengths, resets)
+
+
+def by_row(mask: Tensor, tensor: Tensor) -> Tensor:
+    """A mask over the tensor's first axes, which broadcasts along its others."""
+    if tensor.shape[: mask.dim()] != mask.shape:
+        shape = list(tensor.shape[mask.dim() - 1 :])
+        raise ArgumentError(
+            f"with lengths or resets, each output and each state that changes must have the batch of {mask.shape[-1]} "
+            f"as its first axis, but one has shape {shape}"
+        )
+    return mask.view(*mask.shape, *[1] * (tensor.dim() - mask.dim()))
+
+
+def zeroed(tensor: Tensor, keeps: Tensor) -> Tensor:
+    return torch.where(by_row(keeps, tensor), tensor, tensor.new_zeros(()))
+
+
+def with_plain_padding(tensor: Tensor, active: Tensor) -> Tensor:
+    """The padding may hold anything, and a slope may be infinite at zeros. So it repeats a step that counts."""
+    stand_in = (
+        tensor[0]
+        .detach()
+        .index_select(
+            0, torch.where(active[0], torch.arange(len(active[0]), device=active.device), active[0].int().argmax())
+        )
+    )
+    return torch.where(by_row(active, tensor), tensor, zeroed(stand_in, active[0].any().expand(len(stand_in))))

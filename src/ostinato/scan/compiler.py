@@ -1,0 +1,164 @@
+"""Choosing how a call of `Scan` runs, and keeping what was traced and compiled for the next."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ostinato.backends.blas import precision_of
+from ostinato.backends.loop import LOOP
+from ostinato.compat.internals import autocast_off, is_any_autocast_on, lacks_memory
+from ostinato.engine.choice import Choice, current_choice
+from ostinato.engine.routing import route
+from ostinato.errors import UnsupportedError
+from ostinato.scan.arguments import Arguments
+from ostinato.scan.effects import Assignment, refuse_hooks
+from ostinato.scan.graph import Obstacle
+from ostinato.scan.parts import with_masks, with_products_split
+from ostinato.scan.program import Program, Stages
+from ostinato.scan.staging import staged
+from ostinato.scan.tracing import Trace, trace
+
+MAX_SIGNATURES = 64
+MAX_TRACES = 8  # for one signature. A step that needs more would compile kernels for ever.
+
+
+@dataclass
+class Traced:
+    trace: Trace
+    programs: dict[Hashable, Program | Obstacle] = field(default_factory=dict)
+
+
+class Prepared(NamedTuple):
+    """A call that is ready for the kernels."""
+
+    call: Arguments
+    trace: Trace
+    program: Program
+    outside: list[Tensor]
+    assigned: list[Assignment]
+
+    def run(self) -> tuple[Any, Any]:
+        call, trace, device = self.call, self.trace, self.call.inputs[0].device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), autocast_off():
+            outputs, states = self.program.run(call, self.outside)
+        count = trace.output_layout.num_leaves
+        for (module, name), output in zip(trace.attributes, outputs[count:], strict=True):
+            setattr(call.subject.modules[module], name, output[0 if call.reverse else -1])
+        for own in self.assigned:
+            setattr(call.subject.modules[own.module], own.name, own.tensor)
+        return trace.output_layout.unflatten(outputs[:count]), call.subject.state_layout.unflatten(states)
+
+
+class Compiler:
+    """One module's traces. A copy or a pickle starts without any."""
+
+    def __init__(self) -> None:
+        self._known: OrderedDict[Hashable, list[Traced] | Obstacle] = OrderedDict()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiler, ()
+
+    def prepare(self, call: Arguments) -> Prepared | Obstacle:
+        """Or why the loop must run. A forced algorithm raises instead."""
+        choice = current_choice()
+        try:
+            return self._prepare(call, choice)
+        except Obstacle as obstacle:
+            if choice.name not in ("auto", "loop"):
+                raise UnsupportedError(f'algorithm "{choice.name}" cannot serve this call: {obstacle}') from None
+            return obstacle.with_traceback(None)
+
+    def _prepare(self, call: Arguments, choice: Choice) -> Prepared:
+        _refuse_tensors(call)
+        device, threads = call.inputs[0].device, torch.get_num_threads()
+        dtype = next((own.dtype for own in call.states if own.dtype.is_floating_point), torch.float32)
+        if (chosen := route(choice, device, dtype, "loop for a step", threads)).backend == LOOP:
+            raise Obstacle(chosen.reason.partition(", and PyTorch's operator")[0])
+        refuse_hooks(call.subject.modules)
+        traced, (outside, assigned) = self._rehearsed(call)
+        graph = traced.trace.graph
+        pairs = list(zip(graph.entering, graph.leaving, strict=True))
+        if is_any_autocast_on() and (
+            rounded := {old.args[0]: new.dtype for old, new in pairs if new.dtype != old.dtype}
+        ):
+            call = call._replace(states=[own.to(rounded.get(at, own.dtype)) for at, own in enumerate(call.states)])
+            traced, (outside, assigned) = self._rehearsed(call)
+        precision = precision_of(torch.float32, device.type == "cuda", "matmul")
+        key = chosen, choice, precision, call.lengths is None, call.resets is None
+        if key not in traced.programs:
+            try:
+                traced.programs[key] = _program(traced.trace, call, chosen, choice, precision)
+            except (Obstacle, UnsupportedError, RecursionError) as error:
+                traced.programs[key] = Obstacle(str(error))
+        if isinstance(program := traced.programs[key], Obstacle):
+            raise Obstacle(str(program))
+        return Prepared(call, traced.trace, program, outside, assigned)
+
+    def _rehearsed(self, call: Arguments) -> tuple[Traced, tuple[list[Tensor], list[Assignment]]]:
+        signature = _signature(call)
+        known = self._known.pop(signature, [])
+        self._known[signature] = known
+        while len(self._known) > MAX_SIGNATURES:
+            self._known.popitem(last=False)
+        if isinstance(known, Obstacle):
+            raise Obstacle(str(known))
+        for traced in known[::-1]:
+            if found := traced.trace.rehearse(call.subject):
+                return traced, found
+        try:
+            if len(known) == MAX_TRACES:
+                raise Obstacle(f"the step has changed {MAX_TRACES} times; keep a number that changes in a buffer")
+            known.append(traced := Traced(trace(call.subject, [own[0] for own in call.inputs], call.states)))
+            if not (found := traced.trace.rehearse(call.subject)):
+                raise Obstacle("the step does not do the same at every step")
+        except Obstacle as obstacle:
+            self._known[signature] = Obstacle(str(obstacle))
+            raise
+        except Exception as error:  # the loop will raise it, if it is the step's
+            raise Obstacle(f"tracing the step raised {type(error).__name__}: {error}") from None
+        return traced, found
+
+
+def _refuse_tensors(call: Arguments) -> None:
+    tensors, device = (*call.inputs, *call.states), call.inputs[0].device
+    if not call.states or not all(isinstance(own, Tensor) for own in call.states):
+        raise Obstacle("the state is not made of tensors")
+    if any(
+        type(own) not in (Tensor, torch.nn.Parameter) or lacks_memory(own) or own.layout != torch.strided
+        for own in tensors
+    ):
+        raise Obstacle("the kernels read only plain tensors")
+    if any(own.device != device for own in tensors):
+        raise Obstacle("the inputs and states are on several devices")
+    if not call.batch:
+        raise Obstacle("the batch is empty")
+
+
+def _signature(call: Arguments) -> Hashable:
+    """What a trace holds for, beyond what its rehearsal checks."""
+    device, subject = call.inputs[0].device, call.subject
+    casts = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    forms = *((own.shape[1:], own.dtype) for own in call.inputs), *((own.shape, own.dtype) for own in call.states)
+    modes = torch.is_grad_enabled(), casts, torch.get_default_dtype(), *(own.training for own in subject.modules)
+    return device, forms, modes, subject.input_layout, subject.state_layout
+
+
+def _program(trace: Trace, call: Arguments, chosen: Any, choice: Choice, precision: Any) -> Program:
+    graph = trace.graph
+    if not graph.entering:
+        raise Obstacle("the step changes no state")
+    for old, new in zip(graph.entering, graph.leaving, strict=True):
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            forms = (f"{own.dtype} {list(own.shape)}" for own in (old, new))
+            raise Obstacle("the step turns a state of {} into one of {}".format(*forms))
+    graph = with_products_split(graph)
+    graph = with_masks(graph, len(call.inputs), call.lengths is not None, call.resets is not None)
+    core = Stages(staged(graph, call.batch), call.batch, chosen.backend, precision, torch.is_grad_enabled())
+    if core.is_outrun and choice.name == "auto":
+        raise Obstacle("its products are so large that the library's are predicted to be faster")
+    return Program(graph, core)

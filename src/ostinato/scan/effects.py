@@ -1,0 +1,59 @@
+"""What a step does to its modules, which a trace or a rehearsal must notice and take back."""
+
+from operator import is_
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ostinato.compat.internals import forward_hooks_of, global_forward_hooks
+from ostinato.scan.graph import Obstacle
+
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers", "_parameters"}
+
+
+class Assignment(NamedTuple):
+    module: int  # its place among the step's modules
+    name: str
+    before: Any
+    tensor: Tensor
+
+
+def refuse_hooks(modules: list[nn.Module]) -> None:
+    """A hook expects to see every step. PyTorch's own, such as pruning's, only compute a weight."""
+    hooks = [*global_forward_hooks(), *(hook for module in modules for hook in forward_hooks_of(module))]
+    if any(not type(hook).__module__.startswith("torch.nn.utils.") for hook in hooks):
+        raise Obstacle("the step has a forward hook, which must see every step")
+
+
+class Snapshot:
+    """Of the modules' attributes, and of the lists and dictionaries among them."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.containers: list[tuple[int, str, Any, Any]] = []
+        for place, module in enumerate(modules):
+            attributes = vars(module)
+            self.containers.append((place, "", attributes, attributes.copy()))
+            for name in attributes.keys() - BOOKKEEPING:
+                if isinstance(own := attributes[name], list | dict):
+                    self.containers.append((place, name, own, own.copy()))
+
+    def restore(self) -> list[Assignment] | Obstacle:
+        """Put everything back. Returns the tensors that were assigned, unless anything else changed."""
+        assigned, obstacle = [], None
+        for place, name, now, before in self.containers:
+            is_list = isinstance(now, list)
+            if len(now) == len(before) and all(map(is_, *(own if is_list else own.values() for own in (now, before)))):
+                continue
+            changed = {name: None} if is_list or name not in ("", "_buffers") else _differences(now, before)
+            for key, value in changed.items():
+                if isinstance(value, Tensor):
+                    assigned.append(Assignment(place, key, before.get(key), value))
+                else:
+                    obstacle = Obstacle(f"the step changes its attribute {key!r}")
+            now.clear()
+            (now.extend if is_list else now.update)(before)
+        return obstacle or assigned
+
+
+def _differences(now: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    return {key: now.get(key) for key in now | before if now.get(key, now) is not before.get(key, before)}
