@@ -12,6 +12,7 @@ from ostinato.nn.modules import GRU, LSTM, RNN
 from ostinato.nn.recurrent import Recurrent
 from ostinato.nn.scan import Scan
 from ostinato.phases.flat import load_flat, to_flat
+from ostinato.takeover.switch import disable, enable
 
 __version__ = "0.2.0"
 
@@ -31,6 +32,8 @@ __all__ = [
     "algorithm",
     "cell",
     "cells",
+    "disable",
+    "enable",
     "explain",
     "load_flat",
     "phases",
