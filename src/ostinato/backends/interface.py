@@ -101,6 +101,7 @@ class Backend(ABC):
     replays: ClassVar[bool] = False  # whether `replay` can record all that it does
     resizes_replays: ClassVar[bool] = False  # whether it keeps the rule of `resizing`
     compilation_handicap: ClassVar[float] = 1.0  # how much faster a plan must be, to be worth one more compilation
+    runs_fed_layers: ClassVar[bool] = False
 
     @abstractmethod
     def precision(self, dtype: torch.dtype, where: torch.device) -> Precision: ...

@@ -53,7 +53,7 @@ def reduced_operands(reductions: Nodes) -> tuple[Nodes, Nodes]:
 def trace(cell: Cell) -> TracedCell:
     recording = record(cell)
     x, r, vectors = inputs("x", cell.inputs), inputs("r", cell.gates), inputs("vectors", len(cell.vectors))
-    unmerged = [k for k in range(cell.gates) if not _only_summed(x[k], r[k], recording.new_state)]
+    unmerged = [k for k in range(cell.gates) if not only_summed(x[k], r[k], recording.new_state)]
     slots = cell.inputs + len(unmerged)
     pre = inputs("pre", slots + len(vectors))
     # A merged gate's sum arrives in place of x[k], which leaves nothing for r[k] to add.
@@ -76,7 +76,7 @@ def trace(cell: Cell) -> TracedCell:
     )
 
 
-def _only_summed(first: Node, second: Node, outputs: Nodes) -> bool:
+def only_summed(first: Node, second: Node, outputs: Nodes) -> bool:
     """Whether two nodes reach one sum through plain adds, with nothing else reading them on the way."""
     users = defaultdict(list)
     for node in schedule(outputs):

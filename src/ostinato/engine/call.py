@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
     @property
     def is_random(self) -> bool:
-        return bool(self.dropout or self.schedule.network.cell.masks)
+        return bool(self.dropout or ((step := self.schedule.network.step).inputs and step.cell.masks))
 
     def seeded(self, seed: Tensor | None) -> "Call":
         return self if seed is None else self._replace(masks=Dropout(self.dropout, seed, self.sequences))

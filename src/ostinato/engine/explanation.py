@@ -29,13 +29,14 @@ class Explanation:
     call: str
     forward: tuple[Plan, ...] = ()
     backward: tuple[Plan, ...] = ()
+    parts: tuple[str, ...] = ()  # of a `Scan`: what it hoists, its stages and their plans
 
     @property
     def summary(self) -> str:
         return ", ".join(dict.fromkeys(plan.family for plan in self.forward + self.backward)) or self.algorithm
 
     def __str__(self) -> str:
-        lines = [self.call, f"{self.algorithm}: {self.reason}"]
+        lines = [self.call, f"{self.algorithm}: {self.reason}", *(f"  {part}" for part in self.parts)]
         for name, plans in (("forward", self.forward), ("backward", self.backward)):
             lines += [f"  layer {index} {name}: {plan}" for index, plan in enumerate(plans)]
         return "\n".join(lines)

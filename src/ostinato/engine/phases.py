@@ -141,7 +141,9 @@ def _forward_layer(
     network, layer, saves = call.schedule.network, call.schedule.layers[index], call.schedule.trains
     y = record = None
     mask = call.step_mask(index, call.schedule.backend)
-    if saves or not scan.fuses_input:
+    if layer.is_fed and not saves and x.shape[-1] == layer.directions * layer.record_pitch(saves):
+        record = x  # which the scan only reads
+    elif saves or not scan.fuses_input:
         record = x.new_empty((call.sequences.rows, layer.directions, layer.record_pitch(saves)))
         if not scan.fuses_input:
             write_input_products(layer, weights, x, record, call.schedule.backend)

@@ -39,6 +39,8 @@ def _gates_and_matrices(layer: Layer, weights: Sequence[Weights], record: Tensor
 def write_input_products(layer: Layer, weights: Sequence[Weights], x: Tensor, record: Tensor, backend: Backend) -> None:
     if layer.input_size:
         backend.multiply(input_products(layer, weights, x, record), INPUT_PRODUCT, layer.precision)
+    elif layer.is_fed:
+        _inputs_in(layer, record).copy_(x.view(len(record), layer.directions, -1))
     else:
         _by_gate(layer, record).copy_(_matrix(x)[:, None, None])
 
@@ -46,6 +48,8 @@ def write_input_products(layer: Layer, weights: Sequence[Weights], x: Tensor, re
 def write_input_gradient(layer: Layer, weights: Sequence[Weights], slots: Tensor, dx: Tensor, backend: Backend) -> None:
     if layer.input_size:
         backend.multiply([input_gradient(layer, weights, slots, dx)], INPUT_GRADIENT, layer.precision)
+    elif layer.is_fed:
+        dx.view(len(slots), layer.directions, -1).copy_(_inputs_in(layer, slots))
     else:  # one sum over both directions, so that it is rounded once
         torch.sum(_by_gate(layer, slots), (1, 2), out=_matrix(dx))
 
@@ -64,6 +68,10 @@ def section(record: Tensor, direction: int, start: int, width: int) -> Tensor:
 
 def _matrix(data: Tensor) -> Tensor:
     return data if data.dim() == 2 else data.view(-1, data.shape[-1])
+
+
+def _inputs_in(layer: Layer, record: Tensor) -> Tensor:
+    return record[..., : layer.cell.inputs * layer.hidden_size]
 
 
 def _by_gate(layer: Layer, record: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from ostinato.engine.choice import Choice
 from ostinato.engine.routing import Route
 from ostinato.errors import DoesNotFitError, NotResidentError, UnsupportedError
 from ostinato.spec.layer import Layer, Precision
-from ostinato.spec.network import Network
+from ostinato.spec.network import FedNetwork, Network
 
 Result = TypeVar("Result")
 
@@ -107,10 +107,8 @@ class Schedule:
     def layers(self) -> list[Layer]:
         network = self.network
         inputs = map(network.layer_input_size, range(network.num_layers))
-        return [
-            _layer(network.step, size, network.directions, self.dtype, self.precision, network.reverse)
-            for size in inputs
-        ]
+        facts = network.directions, self.dtype, self.precision, network.reverse, False, isinstance(network, FedNetwork)
+        return [_layer(network.step, size, *facts) for size in inputs]
 
     @cached_property
     def forward(self) -> Pass:

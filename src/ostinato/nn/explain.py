@@ -8,11 +8,14 @@ from ostinato.engine.explanation import Explanation, explain_call
 from ostinato.nn import eager
 from ostinato.nn.cell_modules import CellModule
 from ostinato.nn.modules import SequenceModule
+from ostinato.nn.scan import Scan
 from ostinato.nn.serving import current_weights
 
 
 def explain(module: nn.Module, input: Any, hx: Any = None, **options: Any) -> Explanation:
     """What `module(input, hx, **options)` would run here and now, and why. This compiles kernels but runs none."""
+    if isinstance(module, Scan):
+        return module._explain(input, hx, **options)
     if not isinstance(module, (SequenceModule, CellModule)):
         kind = type(module)
         raise TypeError(f"module must be one of ostinato's, got {kind.__module__}.{kind.__qualname__}")

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from ostinato.compat.dynamo import untraced
 from ostinato.compat.internals import is_exporting, is_jit_tracing, is_symbolic, is_transformed, tree_flatten
 from ostinato.engine.checks import Lengths
+from ostinato.engine.explanation import Explanation
 from ostinato.scan.arguments import Arguments, checked
 from ostinato.scan.compiler import Compiler, Prepared
 from ostinato.scan.looping import run_loop
@@ -48,6 +49,17 @@ class Scan(nn.Module):
         call = self._checked(xs, state, lengths, resets, not is_followed)
         prepared = None if is_followed else self._compiler.prepare(call)
         return self._laid_out(*(prepared.run() if isinstance(prepared, Prepared) else run_loop(call)))
+
+    def _explain(self, xs: Any, state: Any, lengths: Lengths = None, resets: Tensor | None = None) -> Explanation:
+        call = self._checked(xs, state, lengths, resets)
+        phase = "training" if is_grad_enabled() else "inference"
+        title = (
+            f"{type(self.step).__name__}, batch {call.batch}, {call.steps} steps, {phase} on {call.inputs[0].device}"
+        )
+        if not isinstance(prepared := self._compiler.prepare(call), Prepared):
+            return Explanation("loop", str(prepared), title)
+        algorithm, lines = prepared.describe()
+        return Explanation(algorithm, "the step is compiled", title, parts=tuple(lines))
 
     def _laid_out(self, ys: Any, state: Any) -> tuple[Any, Any]:
         if not self.batch_first:

@@ -11,15 +11,18 @@ from torch import Tensor
 
 from ostinato.backends.blas import precision_of
 from ostinato.backends.loop import LOOP
+from ostinato.cells.graph import schedule
 from ostinato.compat.internals import autocast_off, is_any_autocast_on, lacks_memory
 from ostinato.engine.choice import Choice, current_choice
 from ostinato.engine.routing import route
 from ostinato.errors import UnsupportedError
 from ostinato.scan.arguments import Arguments
+from ostinato.scan.cores import Layer, Stages, Target
 from ostinato.scan.effects import Assignment, refuse_hooks
 from ostinato.scan.graph import Obstacle
+from ostinato.scan.layers import as_layer
 from ostinato.scan.parts import with_masks, with_products_split
-from ostinato.scan.program import Program, Stages
+from ostinato.scan.program import Program
 from ostinato.scan.staging import staged
 from ostinato.scan.tracing import Trace, trace
 
@@ -41,6 +44,9 @@ class Prepared(NamedTuple):
     program: Program
     outside: list[Tensor]
     assigned: list[Assignment]
+
+    def describe(self) -> tuple[str, list[str]]:
+        return self.program.describe(self.call, torch.is_grad_enabled())
 
     def run(self) -> tuple[Any, Any]:
         call, trace, device = self.call, self.trace, self.call.inputs[0].device
@@ -88,11 +94,11 @@ class Compiler:
         ):
             call = call._replace(states=[own.to(rounded.get(at, own.dtype)) for at, own in enumerate(call.states)])
             traced, (outside, assigned) = self._rehearsed(call)
-        precision = precision_of(torch.float32, device.type == "cuda", "matmul")
-        key = chosen, choice, precision, call.lengths is None, call.resets is None
+        target = Target(chosen, choice, precision_of(torch.float32, device.type == "cuda", "matmul"))
+        key = target, call.reverse, call.lengths is None, call.resets is None
         if key not in traced.programs:
             try:
-                traced.programs[key] = _program(traced.trace, call, chosen, choice, precision)
+                traced.programs[key] = _program(traced.trace, call, target)
             except (Obstacle, UnsupportedError, RecursionError) as error:
                 traced.programs[key] = Obstacle(str(error))
         if isinstance(program := traced.programs[key], Obstacle):
@@ -148,7 +154,7 @@ def _signature(call: Arguments) -> Hashable:
     return device, forms, modes, subject.input_layout, subject.state_layout
 
 
-def _program(trace: Trace, call: Arguments, chosen: Any, choice: Choice, precision: Any) -> Program:
+def _program(trace: Trace, call: Arguments, target: Target) -> Program:
     graph = trace.graph
     if not graph.entering:
         raise Obstacle("the step changes no state")
@@ -156,9 +162,19 @@ def _program(trace: Trace, call: Arguments, chosen: Any, choice: Choice, precisi
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             forms = (f"{own.dtype} {list(own.shape)}" for own in (old, new))
             raise Obstacle("the step turns a state of {} into one of {}".format(*forms))
-    graph = with_products_split(graph)
-    graph = with_masks(graph, len(call.inputs), call.lengths is not None, call.resets is not None)
-    core = Stages(staged(graph, call.batch), call.batch, chosen.backend, precision, torch.is_grad_enabled())
-    if core.is_outrun and choice.name == "auto":
+    graph, trains, is_automatic = with_products_split(graph), torch.is_grad_enabled(), target.choice.name == "auto"
+    plain = staged(graph, call.batch)
+    if layer := as_layer(plain, call.batch, target.route.backend.runs_fed_layers):
+        core = Layer(plain, layer, target, call.reverse)
+        # A layer that reduces and is not persistent has all its units in one block, which is slower than stages.
+        reduces = any(node.reduces for node in schedule(plain.cycle.stages[1].results))  # type: ignore[union-attr]
+        if not (is_automatic and reduces and core.schedule(call, trains).forward.plans(1)[0].algorithm == "stepwise"):
+            return Program(graph, core)
+    if target.choice.name == "stepwise":
+        raise Obstacle("only a step of one product has a stepwise scan")
+    if call.lengths is not None or call.resets is not None:
+        graph = with_masks(graph, len(call.inputs), call.lengths is not None, call.resets is not None)
+        plain = staged(graph, call.batch)
+    if (stages := Stages(plain, call.batch, target, trains)).is_outrun and is_automatic:
         raise Obstacle("its products are so large that the library's are predicted to be faster")
-    return Program(graph, core)
+    return Program(graph, stages)

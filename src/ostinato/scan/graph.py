@@ -66,7 +66,13 @@ class Value:
         return torch.Tag.pointwise in self.op.tags or self.name in UNTAGGED_POINTWISE
 
     def reshaped(self, *shape: int) -> Value:
+        if shape == self.shape:
+            return self
         source = self.args[0] if self.op == "reshape" else self
+        if source.op == "permute" and 1 in source.shape:  # it may move only such axes
+            axes = [axis for axis in source.args[1] if source.args[0].shape[axis] != 1]
+            if axes == sorted(axes):
+                return source.args[0].reshaped(*shape)
         return source if source.shape == shape else Value("reshape", (source,), shape, self.dtype, line=self.line)
 
     def permuted(self, *order: int) -> Value:

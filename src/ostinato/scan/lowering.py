@@ -5,9 +5,11 @@ buffer: a state, a hoisted tensor, a product's result, or a reduction whose grou
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from math import inf, prod
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy
@@ -21,6 +23,7 @@ from ostinato.spec.cycle import Buffer, Carry
 
 aten = torch.ops.aten
 MAX_PIECES = 32  # of one tensor, each with its own expression
+MAX_GATES = 6  # that a stage reduces together, each with reductions of its own
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv")
 EXACT_ON_INTEGERS = ("cast", "detach", "where", "masked_fill")
 
@@ -228,7 +231,7 @@ class Lowering:
     def _placed(self, value: Value, left: Value, right: Value) -> tuple[Product, numpy.ndarray, numpy.ndarray]:
         """The product, and the column and sequence of each element of its result."""
         is_turned = left.scope != Scope.STATE
-        rows, matrix = (right.permuted(0, 2, 1), left) if is_turned else (left, right.permuted(0, 2, 1))
+        rows, matrix = (_transposed(right), left) if is_turned else (left, _transposed(right))
         (blocks, height, depth), width = rows.shape, matrix.shape[1]
         if matrix.scope != Scope.CALL:
             raise Obstacle(f"both factors of aten.{value.name} change from step to step", value.line)
@@ -277,6 +280,12 @@ class Lowering:
         distinct = groups._replace(offsets=numpy.unique(groups.offsets))
         if numpy.array_equal(groups.offsets, distinct.offsets.repeat(size)):
             return across(distinct)
+        count, rest = divmod(size, width := len(groups.offsets))
+        if len(distinct.offsets) == 1 < width and count <= MAX_GATES and not rest:  # over all gates, as of each unit
+            with suppress(Break):
+                gates = [source(distinct.members(size).part(at, at + width)) for at in range(0, size, width)]
+                if all(gate.size in (0, width) and not gate.node.is_constant for gate in gates):
+                    return Term(_across_gates(kind, [gate.node for gate in gates], width), width)
 
         def store() -> int:
             buffer = self.new_buffer(count := len(distinct.offsets))
@@ -379,6 +388,23 @@ class Lowering:
 
 def _surrogate(result: Node, operand: Node, slope: Node) -> Node:
     return apply("surrogate", result, operand, apply("detach", slope) if slope.operands else slope)
+
+
+def _transposed(matrices: Value) -> Value:
+    """`Linear` multiplies by the transpose of its weight, which this gives back as it is."""
+    blocks, rows, columns = matrices.shape
+    if blocks > 1:
+        return matrices.permuted(0, 2, 1)
+    return matrices.reshaped(rows, columns).permuted(1, 0).reshaped(1, columns, rows)
+
+
+def _across_gates(kind: str, gates: list[Node], width: int) -> Node:
+    if kind != "variance":
+        return apply(kind, reduce(partial(apply, "add" if kind == "sum" else "maximum"), gates))
+    means = [apply("sum", gate) / width for gate in gates]
+    mean = reduce(add, means) / len(gates)
+    spreads = (apply("variance", gate) + (own - mean) * (own - mean) for gate, own in zip(gates, means, strict=True))
+    return reduce(add, spreads) / len(gates)
 
 
 def _root(x: Node) -> Node:

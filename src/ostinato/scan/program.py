@@ -1,22 +1,17 @@
 """A traced step as three parts: what runs before the scan, the scan, and what runs after it."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ostinato.backends.interface import Backend
-from ostinato.engine.checks import addressable
-from ostinato.engine.cycles import CycleCall, run_cycle
 from ostinato.scan.arguments import Arguments, with_plain_padding, zeroed
-from ostinato.scan.graph import Scope, Value, ordered
+from ostinato.scan.graph import VIEWS, Scope, Value, ordered
 from ostinato.scan.hoisting import Hoisted
-from ostinato.scan.staging import Staged
 from ostinato.scan.tracing import Graph
-from ostinato.spec.adjoint import adjoint_of
-from ostinato.spec.layer import Precision
 
 
 class Core(ABC):
@@ -40,11 +35,24 @@ class Program:
         self.graph, self.core = graph, core
         self.before = ordered(core.needs)
         self.after = ordered(graph.outputs, {*self.before, *core.gives})
+        self.read_after = {
+            own for value in self.after if value.op not in VIEWS for own in ordered(value.operands, self.before)
+        }
+        computes = any(own.scope == Scope.STEP and own.op != "input" for own in (*self.before, *self.after))
+        self.reads_padding = core.reads_masks or computes or bool(self.read_after)  # which a layer by itself skips
+
+    def describe(self, call: Arguments, trains: bool) -> tuple[str, list[str]]:
+        algorithm, lines = self.core.describe(call, trains)
+        before, after = (_listed(values) for values in (self.before, self.after))
+        return algorithm, [f"before the scan: {before}"] * bool(before) + lines + [f"after the scan: {after}"] * bool(
+            after
+        )
 
     def run(self, call: Arguments, outside: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and the final states. Autocast is off: the graph has its casts."""
         graph, core, active, states = self.graph, self.core, call.active, list(call.states)
-        inputs = call.inputs if active is None else [with_plain_padding(own, active) for own in call.inputs]
+        is_filled = active is not None and self.reads_padding
+        inputs = [with_plain_padding(own, active) for own in call.inputs] if is_filled else call.inputs  # type: ignore[arg-type]
         masks: list[Any] = [active, call.restarts(active)] if core.reads_masks else []
         hoisted = Hoisted(
             {"input": [*inputs, *masks], "carried": states, "outside": outside}, call.steps, inputs[0].device
@@ -53,7 +61,7 @@ class Program:
         results = core.run(call, hoisted, [states[own.args[0]] for own in graph.entering])
         for value, result in zip(core.gives, results, strict=False):
             result = result.reshape(call.steps, *value.shape).to(value.dtype)
-            is_read = active is not None and any(value in own.operands for own in self.after)
+            is_read = active is not None and value in self.read_after
             hoisted.tensors[value] = with_plain_padding(result, active) if is_read else result  # type: ignore[arg-type]
         hoisted.run(self.after)
         # Like those of a loop, the outputs are contiguous and share no memory with the arguments.
@@ -67,38 +75,6 @@ class Program:
         return ys if active is None else [zeroed(y, active) for y in ys], states
 
 
-class Stages(Core):
-    """Any cycle, on a back end's scan for those."""
-
-    reads_masks = True
-
-    def __init__(self, staged: Staged, batch: int, backend: Backend, precision: Precision, trains: bool) -> None:
-        self.staged, self.needs, self.gives = staged, [*staged.inputs.values(), *staged.matrices], list(staged.results)
-        self.call = CycleCall(
-            staged.cycle, tuple(staged.inputs), tuple(staged.results.values()), 0, batch, False, backend, precision
-        )
-        self.is_outrun = self._scan(self.call.forward_cycle(trains)).is_outrun
-
-    def _scan(self, cycle: Any) -> Any:
-        call = self.call
-        return call.backend.cycle_scan(
-            cycle, call.batch, call.precision, tuple(own.dtype for own in self.staged.matrices)
-        )
-
-    def run(self, call: Arguments, hoisted: Hoisted, initial: list[Tensor]) -> Sequence[Tensor]:
-        tensors, buffers = [], self.staged.cycle.buffers
-        for number, value in self.staged.inputs.items():
-            shape = -1, 1 if buffers[number].is_shared else call.batch, buffers[number].width
-            tensors.append(addressable(hoisted.tensors[value].reshape(shape).to(buffers[number].dtype)))
-        tensors += [addressable(state.reshape(call.batch, -1)) for state in initial]
-        tensors += [addressable(hoisted.tensors[matrix]) for matrix in self.staged.matrices]
-        return run_cycle(self.call._replace(steps=call.steps, reverse=call.reverse), tensors)
-
-    def describe(self, call: Arguments, trains: bool) -> tuple[str, list[str]]:
-        forward = self.call.forward_cycle(trains)
-        lines = [f"stage {number}: {stage}" for number, stage in enumerate(forward.stages)]
-        lines.append(f"forward: {(scan := self._scan(forward))}")
-        if trains:
-            backward = adjoint_of(forward, frozenset(self.call.outputs), frozenset(self.call.inputs)).cycle
-            lines.append(f"backward, in {len(backward.stages)} stages: {self._scan(backward)}")
-        return scan.algorithm, lines
+def _listed(values: list[Value]) -> str:
+    counts = Counter(value.name for value in values if not isinstance(value.op, str) or value.op == "random")
+    return ", ".join(f"{count} x {name}" if count > 1 else name for name, count in counts.items())

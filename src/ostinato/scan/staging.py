@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
+from math import inf
 from typing import NamedTuple
 
 import torch
@@ -91,19 +92,31 @@ def _assembled(lowering: Lowering, results: dict[Value, int]) -> Staged:
         writes_to[write.buffer].append(write)
     levels: dict[Write | int, int] = {}
 
+    readers: defaultdict[int, list[Write | int]] = defaultdict(list)
+
     @cache
     def level_of(buffer: int) -> int:
         if buffer in products:
+            readers[products[buffer].operand].append(buffer)
             levels[buffer] = level_of(products[buffer].operand) + 1
             return levels[buffer]
         for write in writes_to[buffer]:
-            read = (lowering.leaves[node][0] for node in schedule([write.term.node]) if node in lowering.leaves)
+            read = [lowering.leaves[node][0] for node in schedule([write.term.node]) if node in lowering.leaves]
+            for own in read:
+                readers[own].append(write)
             levels[write] = 1 + max(map(level_of, read), default=0)
         return max((levels[write] for write in writes_to[buffer]), default=0)
 
     for buffer in (*(carry.after for carry in lowering.carries.values()), *results.values()):
         level_of(buffer)
     slots = _slots({write: level for write, level in levels.items() if isinstance(write, Write)})
+    for slot in sorted(slots):  # a stage that nothing waits for joins a later one
+        needed = min((levels[reader] for write in slots[slot] for reader in readers[write.buffer]), default=inf)
+        sizes = {write.term.size for write in slots[slot]} - {0}
+        later = (own for own in sorted(slots) if slot.level < own.level < needed and own.width == slot.width)
+        if joining := next((own for own in later if sizes <= {own.size}), None):
+            levels |= dict.fromkeys(slots[slot], joining.level)
+            slots[joining] += slots.pop(slot)
     used = [products[buffer] for buffer in levels if isinstance(buffer, int)]
     stages: list[tuple[int, Pointwise | Multiply]] = [
         (levels[own.result], Multiply(own.operand, own.result, number, own.blocks, own.width, own.depth))

@@ -39,6 +39,7 @@ class Layer(HasStep):
     precision: Precision
     reverse: bool = False
     stacked: bool = False  # its "directions" are the layers of a stack, which run side by side
+    is_fed: bool = False  # as a `FedNetwork`: x is the cell's inputs, and its "directions" are heads that run one way
 
     def __post_init__(self) -> None:
         trace(self.cell)  # it takes a lock, so it must not first run under the one of Python 3.11's cached_property

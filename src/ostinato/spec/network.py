@@ -144,3 +144,19 @@ class Network(HasStep):
         found: Any = [[None if at is None else weights[at] for at in own] for own in self._positions[layer]]
         end = 3 + len(self.step.products)
         return [Weights._make((*own[:3], tuple(own[3:end]), tuple(own[end:]))) for own in found]
+
+
+@dataclass(frozen=True)
+class FedNetwork(Network):
+    """One layer whose x is its cell's inputs, [heads, inputs, units]. The heads are independent, like directions."""
+
+    heads: int = 1
+
+    __hash__ = Network.__hash__
+
+    @cached_property
+    def directions(self) -> int:
+        return self.heads
+
+    def layer_input_size(self, layer: int) -> int:
+        return 0

@@ -102,8 +102,11 @@ class LoopScan(Scan):
 
     def _forward_direction(self, args: ScanArgs, grid: Grid, x: Tensor, direction: int) -> tuple[list[States], States]:
         """The states after each step, and at the end."""
-        cell, weights, is_reversed = self.layer.cell, self._widened(args, direction), direction or self.layer.reverse
-        products = self._input_products(x.flatten(0, 1), weights).unflatten(0, x.shape[:2])
+        cell, weights, is_reversed = self.layer.cell, self._widened(args, direction), self._is_reversed(direction)
+        if self.layer.is_fed:
+            products = x.chunk(self.layer.directions, 2)[direction]
+        else:
+            products = self._input_products(x.flatten(0, 1), weights).unflatten(0, x.shape[:2])
         if args.mask is not None:
             products = torch.cat([products, grid.spread(args.mask[:, direction]).to(self.dtype)], 2)
         inputs, restarts = products.unbind(), grid.restarts(is_reversed)
@@ -149,7 +152,7 @@ class LoopScan(Scan):
     ) -> tuple[States, Tensor]:
         assert args.record is not None
         layer, layout, hidden = self.layer, self.layer.record, self.layer.hidden_size
-        weights, is_reversed = self._widened(args, direction), direction or layer.reverse
+        weights, is_reversed = self._widened(args, direction), self._is_reversed(direction)
         record, restarts = grid.spread(args.record[:, direction]).to(self.dtype), grid.restarts(is_reversed)
         slots = record[..., : self.cell.slots * hidden].chunk(self.cell.slots, -1)
         pre = (*slots, *(vector.expand_as(slots[0]) for vector in weights.vectors))
@@ -186,6 +189,9 @@ class LoopScan(Scan):
         sums = of_all.sum(0).chunk(len(pre))
         biases = [*sums[: layer.cell.gates], *(sums[slot] for slot in self.cell.recurrent_slots)]
         return states, torch.cat([*biases, *sums[len(slots) :]])
+
+    def _is_reversed(self, direction: int) -> bool:
+        return self.layer.reverse or (direction > 0 and not self.layer.is_fed)
 
     def _widened(self, args: ScanArgs, direction: int) -> Weights:
         *singles, matrices, vectors = args.weights[direction]

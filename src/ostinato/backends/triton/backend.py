@@ -26,6 +26,7 @@ from ostinato.spec.sequences import Rows
 
 @dataclass(frozen=True)
 class TritonBackend(Backend):
+    runs_fed_layers = True
     replays = resizes_replays = True
     compilation_handicap = COMPILATION_HANDICAP
 

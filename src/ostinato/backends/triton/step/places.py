@@ -22,7 +22,7 @@ class Place(NamedTuple):
 @triton.jit
 def _is_reversed(direction: Value, STAGE: tl.constexpr) -> Value:
     """As 0 or 1."""
-    return direction * (1 - STAGE.stacked * 1) + STAGE.reverse * 1
+    return direction * (STAGE.is_bidirectional * 1) + STAGE.reverse * 1
 
 
 @triton.jit

@@ -72,6 +72,7 @@ class Stage(Constants):
     math: str
     reverse: bool  # the only direction runs from the last step to the first
     stacked: bool
+    is_bidirectional: bool  # and so its directions are neither layers nor heads
     ends_early: bool  # whether sequences that run together stop at their longest, where the scan can
     reduce: Any = reduce_in_block
     streams: bool = False  # whether L2 should give up first whatever the next step does not read
@@ -180,6 +181,7 @@ def _stage(layer: Layer, problem: Problem, shape: StageShape, device: Device, fu
         math=math[layer.precision] if device.has_ptx else "portable",
         reverse=layer.reverse,
         stacked=layer.stacked,
+        is_bidirectional=not (layer.stacked or layer.is_fed),
         ends_early=problem.is_ragged,
         overruns=layer.stacked,
     )
