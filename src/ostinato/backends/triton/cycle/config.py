@@ -30,6 +30,11 @@ class Units(Constants):
     peak: Any = peak_in_block
 
     @property
+    def read_count(self) -> int:
+        """A jit function cannot take the length of a tuple of objects."""
+        return len(self.reads)
+
+    @property
     def chunks(self) -> int:
         """Items across a line."""
         return ceil_div(self.width, self.units)
@@ -72,6 +77,10 @@ class CycleConfig(Constants):
     rows: int = 0  # sequences in a tile
     producers: int = 1  # blocks in a team
     waits: tuple[str, ...] = ()  # before each stage: for the "team", for the "block", or ""
+
+    @property
+    def stage_count(self) -> int:
+        return len(self.stages)
 
     @property
     def cache(self) -> str:

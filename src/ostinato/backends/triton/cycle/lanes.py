@@ -9,18 +9,12 @@ from ostinato.backends.triton.language import Fields, Value, Values
 
 
 @triton.jit
-def _within(args: Fields, step: Value, item: Item) -> Value:
-    return item.exists & (item.sequence * 0 + step < args.steps)
-
-
-@triton.jit
 def _load_ahead(args: Fields, start: Value, item: Item, CONFIG: tl.constexpr) -> Values:
     STAGE: tl.constexpr = CONFIG.stages[0]
     loaded = ()
     for offset in tl.static_range(CONFIG.ahead):
-        mask = _within(args, start + offset, item)
         for stream in tl.static_range(len(CONFIG.streams)):
-            loaded += (places.load(args, start + offset, item, mask, STAGE.reads[CONFIG.streams[stream]], CONFIG),)
+            loaded += (places.load(args, start + offset, item, STAGE.reads[CONFIG.streams[stream]], CONFIG),)
     return loaded
 
 
@@ -37,10 +31,10 @@ def _step(
             read += (streams[CONFIG.stream_of_read(index)],)
         else:
             read += (first[index],)
-    results, mask = places.evaluate(read, item, STAGE, CONFIG), _within(args, step, item)
+    results = places.evaluate(read, item, STAGE, CONFIG)
     for index in tl.static_range(len(results)):
         if CONFIG.buffers[STAGE.writes[index].buffer].timing == "step":
-            places.store(args, step, item, results[index], mask, STAGE.writes[index], CONFIG)
+            places.store(args, step, item, results[index], STAGE.writes[index], CONFIG)
     following = ()
     for index in tl.static_range(len(states)):
         following += (tl.where(step < args.steps, results[CONFIG.held[index]], states[index]),)
@@ -55,11 +49,11 @@ def lanes_scan(args: Fields, CONFIG: tl.constexpr) -> None:
     line, chunk = tl.program_id(0) // STAGE.chunks * STAGE.lines, tl.program_id(0) % STAGE.chunks
     item = places.item_at(start, line, chunk, args.batch, STAGE)
     first, states = (), ()  # the first step's reads serve for the constants
-    for index in tl.static_range(len(STAGE.reads)):
-        first += (places.load(args, start, item, item.exists, STAGE.reads[index], CONFIG).to(tl.float32),)
+    for index in tl.static_range(STAGE.read_count):
+        first += (places.load(args, start, item, STAGE.reads[index], CONFIG).to(tl.float32),)
     for index in tl.static_range(len(CONFIG.held)):
         if CONFIG.read_of_state(index) >= 0:
-            states += (first[CONFIG.read_of_state(index)],)
+            states += (first[CONFIG.read_of_state(index)].broadcast_to(STAGE.lines, STAGE.units),)
         else:
             states += (tl.zeros((STAGE.lines, STAGE.units), tl.float32),)
     ahead = _load_ahead(args, start, item, CONFIG)
@@ -73,6 +67,4 @@ def lanes_scan(args: Fields, CONFIG: tl.constexpr) -> None:
         start += CONFIG.ahead
     for index in tl.static_range(len(states)):
         if CONFIG.buffers[STAGE.writes[CONFIG.held[index]].buffer].timing != "step":
-            places.store(
-                args, args.steps - 1, item, states[index], item.exists, STAGE.writes[CONFIG.held[index]], CONFIG
-            )
+            places.store(args, args.steps - 1, item, states[index], STAGE.writes[CONFIG.held[index]], CONFIG)

@@ -79,11 +79,11 @@ def _pointwise(
     stop = tl.minimum(first + CONFIG.rows, args.batch)
     item = places.item_at(first, number // STAGE.chunks * STAGE.lines, number % STAGE.chunks, stop, STAGE)
     read = ()
-    for index in tl.static_range(len(STAGE.reads)):
-        read += (places.load(args, step, item, item.exists, STAGE.reads[index], CONFIG),)
+    for index in tl.static_range(STAGE.read_count):
+        read += (places.load(args, step, item, STAGE.reads[index], CONFIG),)
     results = places.evaluate(read, item, STAGE, CONFIG)
     for index in tl.static_range(len(results)):
-        places.store(args, step, item, results[index], item.exists, STAGE.writes[index], CONFIG)
+        places.store(args, step, item, results[index], STAGE.writes[index], CONFIG)
 
 
 @triton.jit
@@ -103,13 +103,13 @@ def _run_stage(
 def stages_scan(args: Fields, part: Part, CONFIG: tl.constexpr) -> None:
     team, rank = tl.program_id(0) // CONFIG.producers, tl.program_id(0) % CONFIG.producers
     weights = ()
-    for index in tl.static_range(len(CONFIG.stages)):
+    for index in tl.static_range(CONFIG.stage_count):
         weights += (_resident_weights(args, rank, CONFIG.stages[index]),)
     where, waits, first = TileIndex(0, 0, 0, rank, team), 0, team * CONFIG.rows
     while first < args.batch:
         step = part.first_step
         while step < part.stop_step:
-            for index in tl.static_range(len(CONFIG.stages)):
+            for index in tl.static_range(CONFIG.stage_count):
                 if CONFIG.platform == "interpreter":
                     if (part.first_stage <= index) & (index < part.stop_stage):
                         _run_stage(args, step, first, rank, weights[index], CONFIG.stages[index], CONFIG)
