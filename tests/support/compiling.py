@@ -2,8 +2,11 @@
 
 import re
 
+import ostinato
 from facts import pretended
+from ostinato.engine.choice import Choice, chosen
 from support.cases import Trial
+from support.scans import example
 from support.user_cells import CellCase, CellTrial
 from support.variants import DEVICES
 
@@ -16,15 +19,28 @@ def awaits_earlier_kernels(compiled):
     return bool(wait) and not re.search(r"(ld|st|atom|red|prefetch|cp\.async)[\w.:]*\.global", before)
 
 
-def compile_call(target, variant, case):
-    """The name, binary size and shared memory of each kernel of a forward and a backward pass. None is launched."""
+def compiled_by(run, target, choice):
+    """The name, binary size and shared memory of each kernel that `run(choice)` would launch. None is launched."""
     compiled = {}
 
     def compile_only(kernel, arguments):
         if kernel not in compiled:
             compiled[kernel] = kernel.compile(arguments)
 
-    choice = variant.choice._replace(backend=pretended(compile_only, DEVICES[target]))
-    (CellTrial if isinstance(case, CellCase) else Trial)(case).run(choice)
+    run(choice._replace(backend=pretended(compile_only, DEVICES[target])))
     assert [kernel.name for kernel in compiled.values() if not awaits_earlier_kernels(kernel)] == []
     return [(kernel.name, len(kernel.kernel), kernel.metadata.shared) for kernel in compiled.values()]
+
+
+def compile_call(target, variant, case):
+    """A forward and a backward pass."""
+    return compiled_by((CellTrial if isinstance(case, CellCase) else Trial)(case).run, target, variant.choice)
+
+
+def compile_step(target, name, hidden):
+    def run(choice):
+        step, xs, state = example(name, hidden, 8, 16)
+        with chosen(choice):
+            ostinato.Scan(step)(xs, state)[0].sum().backward()
+
+    return compiled_by(run, target, Choice("persistent"))

@@ -63,6 +63,7 @@ _PRE_DISPATCH, _VMAP_MODE, _PYTHON_DISPATCHER = map(_find("torch._C:_parse_dispa
 _are_transforms_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 _FakeTensor = _find("torch._subclasses:FakeTensor")
 
+function_modes_off = _require("torch._C:DisableTorchFunction", "Scan")
 tree_flatten = _require("torch.utils._pytree:tree_flatten", "Scan")
 
 # Without this, a repeated call on a CPU takes some microseconds longer.
@@ -149,6 +150,20 @@ def is_symbolic(x: Any) -> bool:
 def is_backward_followed() -> bool:
     """By a transform, a tracer or `is_grads_batched`, which the forward pass may not have been."""
     return is_transformed() or is_symbolic(None) or _is_included(_VMAP_MODE)
+
+
+@contextmanager
+def saved_tensor_hooks_off() -> Iterator[None]:
+    """So that a checkpoint, for one, does not count what is saved."""
+    lifted = []
+    while hooks := saved_tensor_hooks(True):
+        lifted.append(torch.autograd.graph.saved_tensors_hooks(*hooks))
+        lifted[-1].__exit__()
+    try:
+        yield
+    finally:
+        for hooks in reversed(lifted):
+            hooks.__enter__()
 
 
 def written_arguments(operator: Any) -> list[int]:

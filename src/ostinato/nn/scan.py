@@ -5,7 +5,14 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn
 
 from ostinato.compat.dynamo import untraced
-from ostinato.compat.internals import is_exporting, is_jit_tracing, is_symbolic, is_transformed, tree_flatten
+from ostinato.compat.internals import (
+    dispatch_mode_count,
+    is_exporting,
+    is_jit_tracing,
+    is_symbolic,
+    is_transformed,
+    tree_flatten,
+)
 from ostinato.engine.checks import Lengths
 from ostinato.engine.explanation import Explanation
 from ostinato.scan.arguments import Arguments, checked
@@ -45,7 +52,8 @@ class Scan(nn.Module):
 
     @untraced
     def _run_eagerly(self, xs: Any, state: Any, lengths: Lengths, resets: Tensor | None) -> tuple[Any, Any]:
-        is_followed = is_transformed() or is_symbolic(None) or is_jit_tracing()  # none of these can see a launch
+        # None of these can see a launch.
+        is_followed = is_transformed() or is_symbolic(None) or is_jit_tracing() or dispatch_mode_count() > 0
         call = self._checked(xs, state, lengths, resets, not is_followed)
         prepared = None if is_followed else self._compiler.prepare(call)
         return self._laid_out(*(prepared.run() if isinstance(prepared, Prepared) else run_loop(call)))

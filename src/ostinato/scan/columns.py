@@ -134,6 +134,7 @@ def pattern_of(offsets: numpy.ndarray, may_repeat: bool) -> Pattern:
     group_stride = int(offsets[group_size] - first)
     groups, units = numpy.divmod(numpy.arange(count), group_size)
     is_apart = group_stride >= (group_size if unit_stride else 1) or (may_repeat and group_stride == 0)
-    if count % group_size or not is_apart or (offsets != first + groups * group_stride + units * unit_stride).any():
-        raise Break(group_size)
+    wrong = offsets != first + groups * group_stride + units * unit_stride
+    if (end := (wrong.argmax() if wrong.any() else count) // group_size * group_size) < count or not is_apart:
+        raise Break(end if is_apart else group_size)
     return Pattern(first, unit_stride, group_size, group_stride)

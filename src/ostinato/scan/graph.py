@@ -49,6 +49,7 @@ class Value:
     dtype: Any
     kwargs: dict[str, Any] = field(default_factory=dict)
     line: str = ""  # of the user's code
+    is_tuple: bool = False  # of several results; the shape and dtype are the first one's
 
     def __post_init__(self) -> None:
         self.name: str = self.op if isinstance(self.op, str) else self.op.overloadpacket.__name__

@@ -6,7 +6,7 @@ buffer: a state, a hoisted tensor, a product's result, or a reduction whose grou
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from math import inf, prod
 from operator import add
@@ -24,6 +24,7 @@ from ostinato.spec.cycle import Buffer, Carry
 aten = torch.ops.aten
 MAX_PIECES = 32  # of one tensor, each with its own expression
 MAX_GATES = 6  # that a stage reduces together, each with reductions of its own
+PAIRWISE = {"sum": "add", "peak": "maximum"}
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv")
 EXACT_ON_INTEGERS = ("cast", "detach", "where", "masked_fill")
 
@@ -297,6 +298,10 @@ class Lowering:
         )
 
     def _of(self, kind: str, x: Value, size: int, groups: Columns, value: Value) -> Term:
+        if x.op == "permute" and 1 < size <= MAX_GATES and kind != "variance":  # a short axis that was not the last
+            members = groups.members(size)
+            terms = (self.term(x, members._replace(offsets=members.offsets[at::size])) for at in range(size))
+            return self._combined(lambda *nodes: reduce(partial(apply, PAIRWISE[kind]), nodes), groups, *terms)
         return self._reduced(kind, x, partial(self.term, x), size, groups, value)
 
     def _aten_sum(self, value: Value, columns: Columns, x: Value, dim: Any = None, *_: Any, **__: Any) -> Term:
@@ -348,7 +353,7 @@ class Lowering:
     def _aten_softmax(self, value: Value, columns: Columns, x: Value, dim: int, *_: Any, is_log: bool = False) -> Term:
         moved, size = _with_axes_last(x, dim)
         if (order := _order_with_last(x, dim)) != sorted(order):
-            last = self._once((value, "last"), lambda: moved.then(value.op, moved, -1, False))
+            last = self._once((value, "last"), lambda: replace(value, args=(moved, -1, False), shape=moved.shape))
             return self.term(last.permuted(*numpy.argsort(order).tolist()), columns)
 
         def weight(own: Columns) -> Term:
@@ -400,7 +405,7 @@ def _transposed(matrices: Value) -> Value:
 
 def _across_gates(kind: str, gates: list[Node], width: int) -> Node:
     if kind != "variance":
-        return apply(kind, reduce(partial(apply, "add" if kind == "sum" else "maximum"), gates))
+        return apply(kind, reduce(partial(apply, PAIRWISE[kind]), gates))
     means = [apply("sum", gate) / width for gate in gates]
     mean = reduce(add, means) / len(gates)
     spreads = (apply("variance", gate) + (own - mean) * (own - mean) for gate, own in zip(gates, means, strict=True))

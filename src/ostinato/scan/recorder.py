@@ -2,7 +2,7 @@
 
 import os
 import sys
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ostinato.compat.dynamo import untraced
-from ostinato.compat.internals import DispatchMode, written_arguments
+from ostinato.compat.internals import DispatchMode, function_modes_off, written_arguments
 from ostinato.scan.graph import Obstacle, Value, joined, mapped
 
 aten = torch.ops.aten
@@ -62,13 +62,18 @@ class Recorder(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         written, is_random = written_arguments(func), torch.Tag.nondeterministic_seeded in func.tags
+        if name in ("promote_types", "result_type"):
+            return func(*args, **kwargs)
         if self.mode != "record":
             if self.mode != "ignore" and (written or is_random):
                 what = "is random" if is_random else "writes to a tensor from outside the step"
                 raise Obstacle(f"aten.{name} {what}", users_line())
-            if self.mode == "between" and name not in ("detach", "view", "alias"):
-                raise Obstacle(f"aten.{name} is called from TorchScript or C++", users_line())
-            return func(*args, **kwargs)
+            if self.mode == "between" and name != "detach":
+                raise Obstacle(
+                    f"aten.{name} is called from TorchScript, C++ or a Function that returns its operand", users_line()
+                )
+            with function_modes_off():  # or the script would get autograd's own work
+                return func(*args, **kwargs)
         self._refuse_unrepeatable(func, name, args, kwargs, written)
         if name.startswith("lift_fresh"):
             self.values[args[0]] = Value("constant", (args[0].clone(),), tuple(args[0].shape), args[0].dtype)
@@ -78,7 +83,7 @@ class Recorder(DispatchMode):
         results = func(*args, **kwargs)
         tensors = list(results) if isinstance(results, tuple | list) else [results]
         if not all(isinstance(own, Tensor) and own.layout == torch.strided for own in tensors):
-            raise Obstacle(f"aten.{name} makes Python depend on the data", users_line())
+            raise Obstacle("Python depends on the data, as with `if` or `item`", users_line())
         if any(own.device != self.device and own.dim() for own in tensors):
             raise Obstacle(f"aten.{name} makes a tensor on another device", users_line())
         for tensor, value in zip(tensors, _values(func, given, options, tensors, bool(written)), strict=True):
@@ -134,6 +139,8 @@ def _values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: l
     if name == "index_put" and _fills_by_mask(*args):
         return made(aten.where.self, args[1][0], args[2].cast(dtype), first)
     if views := _views(name, first, args[1:], kwargs, results):
+        for view in views:
+            view.line = view.line if view is first else line
         return views
     if name == "expand":
         return made("expand", first)
@@ -144,6 +151,7 @@ def _values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: l
     (whole,) = made(func, *args, **kwargs)
     if len(results) == 1:
         return [whole]
+    whole.is_tuple = True
     return [Value("item", (whole, at), tuple(own.shape), own.dtype, line=line) for at, own in enumerate(results)]
 
 
@@ -182,6 +190,16 @@ def _views(name: str, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], res
     if name.removeprefix("unsafe_") in ("split", "split_with_sizes"):
         ends = accumulate((own.shape[argument(1, 0)] for own in results), initial=0)
         return [x.sliced(argument(1, 0), start, stop) for start, stop in pairwise(ends)]
+    if name == "roll" and len(argument(1, ())) == 1:
+        axis, start = args[1][0], -args[0][0] % max(1, x.shape[args[1][0]])
+        return [joined([x.sliced(axis, start, None), x.sliced(axis, 0, start)], axis, dtype) if start else x]
+    if name == "constant_pad_nd" and len(args[0]) == 2 and min(args[0]) >= 0:
+        before, after = (Value("full", (argument(1, 0),), (*shape[:-1], own), dtype) for own in args[0])
+        return [joined([part for part in (before, x, after) if part.shape[-1]], -1, dtype)]
+    if name == "repeat":
+        sizes = (1,) * (len(shape) - len(x.shape)) + x.shape
+        spaced, spread = (tuple(chain(*zip(counts, sizes, strict=True))) for counts in ([1] * len(shape), args[0]))
+        return [Value("expand", (x.reshaped(*spaced),), spread, dtype).reshaped(*shape)]
     if name == "cat" and results[0].numel():
         return [joined([part for part in x if part.size], argument(0, 0), dtype)]
     if name == "stack":

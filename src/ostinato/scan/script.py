@@ -19,14 +19,26 @@ from ostinato.scan.graph import Obstacle, Value, mapped
 from ostinato.scan.recorder import Recorder, users_line
 from ostinato.scan.spellings import SPELLINGS
 
-# The only calls on a step's own tensors that may return no tensor: their answers are the same at every step.
+# Questions about a step's own tensors whose answers are the same at every step.
 ANSWERS = (
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "type", "element_size"),
-    *("device", "get_device", "layout", "requires_grad", "__setitem__", "_set_grad_enabled"),
+    *("device", "get_device", "layout", "requires_grad", "promote_types", "result_type"),
     *(f"is_{what}" for what in "cuda cpu meta sparse nested quantized complex floating_point contiguous".split()),
 )
 UNSEEN = ("register_hook", "detach_", "requires_grad_", "retain_grad", "backward", "grad")
 PLAIN = (bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+def _is_alias(first: Tensor, second: Tensor) -> bool:
+    places = [
+        (own.untyped_storage(), own.storage_offset(), own.shape, own.stride())
+        for own in (first, second)
+        if not own.is_sparse
+    ]
+    return places[0] == places[-1] and not second.is_sparse
 
 
 class Changed(Exception):
@@ -53,6 +65,7 @@ class Follower(TorchFunctionMode):
         self.own, self.numbers = list(given), {id(tensor): number for number, tensor in enumerate(given)}
         self.outside: list[Tensor] = []
         self.in_functions: list[Tensor] = []  # what an `autograd.Function` made
+        self.aliases: list[Tensor] = []
         self.failure: Exception | None = None  # the step may catch it
 
     def described(self, value: Any) -> Any:
@@ -61,9 +74,19 @@ class Follower(TorchFunctionMode):
         if isinstance(value, Tensor):
             if (number := self.numbers.get(id(value))) is not None:
                 return number
+            if saved := [own for own in self.in_functions if _is_alias(own, value)]:  # a result, as backward gets it
+                self.aliases.append(value)
+                return self.numbers.setdefault(id(value), self.numbers[id(saved[-1])])
             self.outside.append(value)
             self.numbers[id(value)] = -len(self.outside)
-            return kind, value.shape, value.dtype, value.device, value.layout, value.requires_grad
+            return (
+                kind in PLAIN_TENSORS or kind,
+                value.shape,
+                value.dtype,
+                value.device,
+                value.layout,
+                value.requires_grad,
+            )
         if isinstance(value, tuple | list):
             return [self.described(each) for each in value]
         if isinstance(value, int | float):
@@ -92,6 +115,8 @@ class Follower(TorchFunctionMode):
     @untraced
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
+            if (name := function_name(func)) in UNSEEN or name.endswith("= ..."):
+                raise Obstacle(f"Tensor.{name} is not supported", users_line())
             call = func, self.described(args), kwargs and self.described(kwargs)
             return self.follow(call, func, args, kwargs or {})
         except (Obstacle, Changed) as failure:
@@ -113,20 +138,26 @@ class Writer(Follower):
     def value_of(self, tensor: Tensor) -> Value:
         self.described(tensor)
         if (number := self.numbers[id(tensor)]) < 0 and tensor not in self.recorder.values:
-            if type(tensor) not in (Tensor, torch.nn.Parameter) or lacks_memory(tensor) or tensor.is_sparse:
+            if type(tensor) not in PLAIN_TENSORS or lacks_memory(tensor) or tensor.is_sparse:
                 raise Obstacle(f"the step reads a sparse tensor or a subclass ({type(tensor).__name__})", users_line())
             return self.recorder.add_leaf(tensor, "outside", -1 - number)
+        if number >= 0 and tensor is not self.own[number]:
+            self.recorder.values[tensor] = self.recorder.value_of(self.own[number])
         return self.recorder.value_of(tensor)
 
     def follow(self, call: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors: list[Tensor] = []
         mapped((tuple(args), kwargs), tensors.append, Tensor)
         name, recorder = function_name(func), self.recorder
-        if name in UNSEEN or name.endswith("= ..."):
-            raise Obstacle(f"Tensor.{name} is not supported", users_line())
         is_real = name == "_set_grad_enabled" or (tensors and all(self.numbers[id(own)] < 0 for own in tensors))
-        is_real = bool(is_real) and not name.startswith("new_") and not name.endswith("_like")
-        values = [] if is_real or name in ANSWERS[:-2] else [self.value_of(tensor) for tensor in tensors]
+        # A new tensor may be written next, and a Function's backward must scale its gradient to be run only once.
+        is_new = (
+            name.startswith("new_") or name.endswith("_like") or (recorder.has_gradients and is_in_custom_function())
+        )
+        is_real = bool(is_real) and (name == "_set_grad_enabled" or not is_new)
+        values = (
+            [] if is_real or (name in ANSWERS and name != "type") else [self.value_of(tensor) for tensor in tensors]
+        )
         recorder.mode = "watch" if is_real else "ignore" if func is functional.one_hot else "record"
         try:
             result = (func if is_real else SPELLINGS.get(func, func))(*args, **kwargs)
@@ -146,7 +177,7 @@ class Writer(Follower):
             return self.adopt(result)
         if isinstance(result, tuple | list) and result and isinstance(result[0], Tensor):
             return type(result), [self._answer(name, each) for each in result]
-        if name not in ANSWERS:
+        if not (name in ANSWERS or name == "__setitem__" or result is NotImplemented):
             raise Obstacle(f"Tensor.{name} makes Python depend on the data", users_line())
         return None, result
 

@@ -42,7 +42,9 @@ def _with_borders(graph: Graph, cycle: set[Value], batch: int) -> set[Value]:
     inside = set(cycle)
     for value in ordered(graph.outputs, cycle):
         is_light = (
-            (value.is_pointwise or value.op in VIEWS) and value.shape[:1] == (batch,) and value.scope == Scope.STATE
+            (value.is_pointwise or value.op in (*VIEWS, "item"))
+            and value.shape[:1] == (batch,)
+            and value.scope == Scope.STATE
         )
         # What broadcasts to more than its operands hold is better left to PyTorch, and so is a mere view.
         is_light = is_light and (value.op == "cat" or any(own.size == value.size for own in value.operands))
@@ -58,7 +60,11 @@ def _staged(graph: Graph, lowering: Lowering, inside: set[Value]) -> Staged:
     for buffer, value in zip(afters, graph.leaving, strict=True):
         lowering.write(buffer, value)
     # A value inside whose first axis is not the batch is computed again afterwards, from those whose is.
-    inside = {value for value in inside if value.shape[:1] == (lowering.batch,) and value.op != "reshape"}
+    inside = {
+        value
+        for value in inside
+        if value.shape[:1] == (lowering.batch,) and value.op != "reshape" and not value.is_tuple
+    }
     later = ordered(graph.outputs, inside)
     needed = (own for own in (*graph.outputs, *(own for value in later for own in value.operands)) if own in inside)
     states = {_unshaped(value): buffer for buffer, value in zip(afters, graph.leaving, strict=True)}

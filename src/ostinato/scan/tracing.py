@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ostinato.compat.forking import DISPATCH_MODE_LOCK
-from ostinato.compat.internals import tree_flatten
+from ostinato.compat.internals import saved_tensor_hooks_off, tree_flatten
 from ostinato.scan.effects import Assignment, Snapshot
 from ostinato.scan.graph import Obstacle, Value, rewritten
 from ostinato.scan.recorder import Recorder
@@ -70,7 +70,7 @@ def run_once(subject: Subject, follower: Follower) -> Run:
         subject.state_layout.unflatten(follower.own[inputs:]),
     )
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
+        with torch.set_grad_enabled(torch.is_grad_enabled()), saved_tensor_hooks_off():
             with follower:
                 result = subject.step(x, state)
             backwards = run_backwards(follower)
@@ -97,7 +97,7 @@ def run_once(subject: Subject, follower: Follower) -> Run:
 
 @contextmanager
 def leaving_no_mark(device: torch.device) -> Iterator[None]:
-    """The random generators stay as they are, and neither autocast's cache nor a checkpoint gets a tensor."""
+    """The random generators stay as they are, and autocast's cache is neither read nor filled."""
     caches, has_gradients = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -123,6 +123,9 @@ def trace(subject: Subject, inputs: list[Tensor], states: list[Tensor]) -> Trace
         with recorder:
             run = run_once(subject, writer)
         stand_ins = [_leaf(own.new_zeros(()).expand(own.shape), own.requires_grad) for own in writer.own]
+    memory = {own.untyped_storage() for own in writer.own}
+    if any(own.layout == torch.strided and own.untyped_storage() in memory for own in writer.outside):
+        raise Obstacle("the step reads a tensor whose origin cannot be followed")
     assigned = [own for own in run.assigned if writer.numbers[id(own.tensor)] >= 0]
     results = [writer.value_of(tensor) for tensor in (*run.states, *run.outputs, *(own.tensor for own in assigned))]
     changed = [number for number, tensor in enumerate(run.states) if tensor is not given[len(inputs) + number]]

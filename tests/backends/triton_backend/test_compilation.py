@@ -19,6 +19,9 @@ OPTIONS = [
     {"bias": False, "gradients": "output"},
 ]
 
+# Lanes, stages in teams, and a layer with heads.
+STEPS = [("sm_90", "LIF", 64), ("sm_90", "ChoGRU", 256), ("gfx942", "ChoGRU", 256), ("sm_90", "HeadedSLSTM", 64)]
+
 
 def targets_and_cases():
     """Every variant for sm_90 and every portable family for the rest, with cells, precisions and options in turn."""
@@ -68,6 +71,22 @@ def test_cells_and_options_compile(compiler, variant, case):
     kernels = compiler.submit(compile_in_child, "sm_90", VARIANTS.index(variant), case).result()
     assert sum(name.endswith("_scan") for name, _, _ in kernels) == 2
     assert max(shared_bytes for _, _, shared_bytes in kernels) <= DEVICES["sm_90"].shared_bytes
+
+
+def compile_step_in_child(*arguments):
+    from support.compiling import compile_step
+
+    try:
+        return compile_step(*arguments)
+    except Exception:
+        raise RuntimeError(traceback.format_exc()) from None
+
+
+@pytest.mark.parametrize(("target", "name", "hidden"), STEPS)
+def test_a_users_step_compiles(compiler, target, name, hidden):
+    kernels = compiler.submit(compile_step_in_child, target, name, hidden).result()
+    assert sum(name.endswith("_scan") for name, _, _ in kernels) == 2
+    assert max(shared_bytes for _, _, shared_bytes in kernels) <= DEVICES[target].shared_bytes
 
 
 def test_a_wide_scan_with_a_block_barrier_in_a_turn_is_refused():

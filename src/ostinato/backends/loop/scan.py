@@ -52,7 +52,7 @@ class Grid:
         return tuple(torch.where(self.active[step], *pair) for pair in zip(new, old, strict=True))
 
 
-def _cleared(states: States, restarts: Tensor | None, step: int, kept: int = -1) -> States:
+def _cleared(states: States, restarts: Tensor | None, step: int, kept: int) -> States:
     if restarts is None:
         return states
     return tuple(
@@ -178,7 +178,7 @@ class LoopScan(Scan):
             )
             of_products = torch.cat([of_pre[slot] for slot in self.cell.recurrent_slots], 1)
             before = (self._product(of_products, weights.matrices[0], False) + direct, *memory)
-            states = _cleared(grid.hold(step, before, states), restarts, step)
+            states = _cleared(grid.hold(step, before, states), restarts, step, layer.cell.kept_state)
             slot_steps.append(torch.cat(of_pre, 1))
             output_steps.append(output)
         order = slice(None, None, 1 if is_reversed else -1)

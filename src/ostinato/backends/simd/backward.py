@@ -135,7 +135,7 @@ def _add_product(task: Task, item: Value, index: Value) -> None:
         product = worker.buffers["products"].load(index * args.products_pitch + unit - start)
         carried.store(unit, product if worker.config.projects else product + carried.load(unit))
     with when(worker.tables["restarts"][item] != 0):
-        for state in range(worker.config.states):
+        for state in (own for own in range(worker.config.states) if own != worker.config.kept_state):
             (carried + state * args.pitch).fill(*worker.range_of(state))
 
 

@@ -60,8 +60,9 @@ def advance(
     after = _add_at(states, products[0], 0)
     slots, before = STAGE.cell.pullback(slopes, after, across, STAGE)
     slots = [tl.where(place.active, gradient, 0.0).broadcast_to(after[0].shape) for gradient in slots]
+    carried = [tl.where(place.active, before[index], after[index]) for index in tl.tuple(range(STAGE.cell.states))]
     carried = [
-        tl.where(place.restarts, 0.0, tl.where(place.active, before[index], after[index]))
+        carried[index] if index == STAGE.cell.kept_state else tl.where(place.restarts, 0.0, carried[index])
         for index in tl.tuple(range(STAGE.cell.states))
     ]
     operand = [slots[slot] for slot in STAGE.cell.recurrent_slots]

@@ -1,0 +1,44 @@
+"""Teams of blocks in the scan of stages."""
+
+import itertools
+
+import pytest
+import torch
+
+from ostinato.backends.triton.cycle import launcher, plan
+from support.random_steps import RandomStep
+from support.scans import check, example
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of the interpreter's masked lanes
+
+DEVICES = [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture
+def in_teams(monkeypatch):
+    monkeypatch.setattr(plan, "layouts", lambda *arguments: [plan.Layout(rows=8, units=16, team=3)])
+    launcher.cycle_scan.cache_clear()
+    yield
+    launcher.cycle_scan.cache_clear()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("name", "waits"), [("ChoGRU", 2), ("Sampler", 3)])
+def test_blocks_wait_only_where_they_read_each_others_results(in_teams, name, waits, device):
+    explanation = check(*example(name, 36, 2, 9), torch.float32, device, "persistent")
+    assert f"forward: triton stages: 2 x 3 blocks of 8 rows, {waits} waits a step" in str(explanation)
+
+
+@pytest.mark.interpreter
+def test_a_missing_wait_shows(in_teams, monkeypatch):
+    """The interpreter runs each block from one wait to the next, so the tests above can fail."""
+    monkeypatch.setattr(plan, "waits_of", lambda cycle, stages, *sizes: ("team", *["block"] * (len(stages) - 1)))
+    with pytest.raises(AssertionError):
+        check(*example("ChoGRU", 36, 2, 1), torch.float32, algorithm="persistent")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_groups_and_reductions_in_teams(in_teams, device):
+    steps = (RandomStep(seed) for seed in itertools.count())
+    step = next(own for own in steps if sum("across" in function.__qualname__ for function, _ in own.lines) > 1)
+    check(step, *step.example(3, 2), torch.float32, device, "persistent")

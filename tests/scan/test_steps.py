@@ -1,0 +1,80 @@
+"""The steps of the benchmark, on every back end."""
+
+import pytest
+import torch
+
+import ostinato
+from steps import ON_KERNELS, STEPS
+from support.scans import check, example, masks
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of the interpreter's masked lanes
+
+ALL = [*ON_KERNELS, "PlainLSTM"]
+AS_LAYERS = ("HeadedSLSTM", "NormLSTM", "EntityLSTM", "PlainLSTM")
+WITHOUT_PRODUCTS = ("MinGRU", "LRU", "SRU", "LIF")
+
+
+def all_options(steps=5, batch=3, device="cpu"):
+    return {"reverse": True, **masks(steps, batch, device)}
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("name", ALL)
+def test_on_the_cpu(name, is_masked):
+    explanation = check(*example(name), **all_options() if is_masked else {})
+    assert ("as a layer" in str(explanation)) == (name == "PlainLSTM")
+    assert ("product" in str(explanation)) == (name not in WITHOUT_PRODUCTS)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["SRU", "CfC"])
+def test_other_dtypes_on_the_cpu(name, dtype):
+    check(*example(name), dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden", "batch", "sharing"),
+    [("ChoGRU", 150, 1, "1 x 2"), ("NormLSTM", 100, 1, "1 x 2"), ("HeadedSLSTM", 200, 1, "1 x 2"), ("LRU", 600, 1, "1 x 2"), ("ChoGRU", 20, 61, "2 x 1")],
+)  # fmt: skip
+def test_threads_share_units_or_sequences(name, hidden, batch, sharing):
+    torch.set_num_threads(2)
+    try:
+        explanation = check(*example(name, hidden, 8, batch))
+    finally:
+        torch.set_num_threads(1)
+    assert f"forward: simd: {sharing} threads" in str(explanation)
+
+
+@pytest.mark.parametrize("name", [name for name in STEPS if name not in ALL])
+def test_other_steps_run_as_loops(name):
+    step, xs, state = example(name, 4)
+    assert check(step, xs, state, algorithm=None, **all_options()).algorithm == "loop"
+    with ostinato.algorithm("simd"), pytest.raises(ostinato.UnsupportedError, match=r"steps\.py\", line \d+"):
+        ostinato.Scan(step)(xs, state)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("name", [name for name in ALL if name != "WorldModel"])
+def test_in_the_interpreter(name):
+    options = all_options(3) if ALL.index(name) % 2 == 0 else {}
+    explanation = check(*example(name, steps=3), torch.float32, algorithm="persistent", **options)
+    assert ("as a layer" in str(explanation)) == (name in AS_LAYERS)
+    assert ("triton lanes" in str(explanation)) == (name in WITHOUT_PRODUCTS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("name", ALL)
+def test_on_the_gpu(name, is_masked):
+    sizes = (96, 9, 5) if is_masked else (256, 37, 19)
+    options = all_options(*sizes[1:], "cuda") if is_masked else {}
+    explanation = check(*example(name, *sizes), torch.float32, "cuda", None, **options)
+    assert explanation.algorithm == "persistent"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["MinGRU", "HeadedSLSTM", "EntityLSTM", "ChoGRU", "Sampler"])
+def test_tf32_and_bfloat16_on_the_gpu(name, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    check(*example(name, 64, 12, 300), dtype, "cuda", "persistent", tf32=True)
