@@ -71,7 +71,7 @@ def main(names: Sequence[str], loop_steps: int = 2**31, sizes: Sequence[int] | N
     gains: list[list[float]] = []
 
     def rows() -> Iterator[list[str]]:
-        for name in names:
+        for name in (name for name in names if name != "PlainLSTM"):
             usual = SIZES[STEPS[name]] if DEVICE == "cuda" else (*CPU_SIZES, SIZES[STEPS[name]][2])
             cells, own = race(name, sizes or usual, loop_steps)
             gains.extend([own] * (name in ON_KERNELS))
@@ -81,15 +81,16 @@ def main(names: Sequence[str], loop_steps: int = 2**31, sizes: Sequence[int] | N
     print_table(["Inference / training", "Runs as", "Loop, ms", "Scan, ms", *eager, "Gain"], rows())
     if gains:
         print(f"\nGeometric mean: {pair([*map(geometric_mean, zip(*gains, strict=True))])}")
-    print(lstm_line(sizes or LSTM_SIZES))
+    if "PlainLSTM" in names:
+        print(lstm_line(sizes or LSTM_SIZES))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="STEP", help="the first eleven by default")
+    parser.add_argument("names", nargs="*", metavar="STEP", help="by default, those that reach the kernels")
     parser.add_argument("--loop-steps", type=int, default=32 if DEVICE == "cuda" else 2**31)
     options = parser.parse_args()
-    if unknown := set(options.names) - {kind.__name__ for kind in SIZES}:
+    if unknown := set(options.names) - STEPS.keys():
         parser.error(f"there is no step {min(unknown)}")
     torch.backends.cuda.matmul.fp32_precision = "tf32"
-    main(options.names or ON_KERNELS, options.loop_steps)
+    main(options.names or [*ON_KERNELS, "PlainLSTM"], options.loop_steps)

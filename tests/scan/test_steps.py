@@ -34,8 +34,14 @@ def test_other_dtypes_on_the_cpu(name, dtype):
 
 @pytest.mark.parametrize(
     ("name", "hidden", "batch", "sharing"),
-    [("ChoGRU", 150, 1, "1 x 2"), ("NormLSTM", 100, 1, "1 x 2"), ("HeadedSLSTM", 200, 1, "1 x 2"), ("LRU", 600, 1, "1 x 2"), ("ChoGRU", 20, 61, "2 x 1")],
-)  # fmt: skip
+    [
+        ("ChoGRU", 150, 1, "1 x 2"),
+        ("NormLSTM", 100, 1, "1 x 2"),
+        ("HeadedSLSTM", 200, 1, "1 x 2"),
+        ("LRU", 600, 1, "1 x 2"),
+        ("ChoGRU", 20, 61, "2 x 1"),
+    ],
+)
 def test_threads_share_units_or_sequences(name, hidden, batch, sharing):
     torch.set_num_threads(2)
     try:

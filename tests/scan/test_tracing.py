@@ -136,11 +136,17 @@ SPELLINGS = {
     "matrix times vector": inline(lambda self, x, h: x * (h @ self.linear.bias).sin()[:, None]),
     "angles far from zero": inline(lambda self, x, h: (h + 2e4 * x.detach().round()).cos() + (h / 3).tan().floor()),
     "a Function on the weights": inline(lambda self, x, h: (h @ Rounded.apply(self.linear.weight * 3, 1.0) + x).tanh()),
-    "anything off the cycle": inline(lambda self, x, h: h.tanh() + x.cumsum(1).sort(1)[0].softmax(0)[:, [0, 1, 1, 3, 4, 5]]),
-    "BatchNorm in eval": inline(lambda self, x, h: self.norm(self.linear(h)).tanh() + self.norm(x), norm=nn.BatchNorm1d(6).eval()),
+    "anything off the cycle": inline(
+        lambda self, x, h: h.tanh() + x.cumsum(1).sort(1)[0].softmax(0)[:, [0, 1, 1, 3, 4, 5]]
+    ),
+    "BatchNorm in eval": inline(
+        lambda self, x, h: self.norm(self.linear(h)).tanh() + self.norm(x), norm=nn.BatchNorm1d(6).eval()
+    ),
     "a Function that saves its result": inline(lambda self, x, h: Squashed.apply(h + x)),
-    "roll, pad and repeat": inline(lambda self, x, h: h.roll(1, 1).tanh() + F.pad(h[:, 2:], (1, 1)) * x * h[:, :3].repeat(1, 2)),
-}  # fmt: skip
+    "roll, pad and repeat": inline(
+        lambda self, x, h: h.roll(1, 1).tanh() + F.pad(h[:, 2:], (1, 1)) * x * h[:, :3].repeat(1, 2)
+    ),
+}
 
 
 @pytest.mark.parametrize("name", SPELLINGS)

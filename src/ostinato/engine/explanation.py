@@ -63,4 +63,4 @@ def explain_schedule(schedule: Schedule, like: Tensor) -> Explanation:
     passes = {"forward": schedule.forward} | ({"backward": schedule.backward} if schedule.trains else {})
     plans = [own.plans(network.num_layers, route.backend.context(like)) for own in passes.values()]
     overlaps = [f"; {name}, the layers overlap in {own.chunks} chunks" for name, own in passes.items() if own.chunks]
-    return Explanation(plans[0][0].algorithm, route.reason + "".join(overlaps), call, *plans)
+    return Explanation(plans[0][0].algorithm, route.reason + "".join(overlaps), call, *plans)  # type: ignore[arg-type]

@@ -54,7 +54,7 @@ class Value:
     def __post_init__(self) -> None:
         self.name: str = self.op if isinstance(self.op, str) else self.op.overloadpacket.__name__
         self.operands = list(values_in((self.args, *self.kwargs.values())))
-        self.scope = max((own.scope for own in self.operands), default=LEAF_SCOPES.get(self.op, Scope.CALL))
+        self.scope: Scope = max((own.scope for own in self.operands), default=LEAF_SCOPES.get(self.op, Scope.CALL))
 
     @property
     def size(self) -> int:

@@ -86,7 +86,7 @@ class Hoisted:
             return call(first)
         if (rows := _rows_of(value)) and timed == [rows] and value.operands.count(rows) == 1:
             return call(first.flatten(0, 1)).unflatten(0, first.shape[:2])
-        return torch.vmap(call)(*map(self.tensors.get, timed))
+        return torch.vmap(call)(*(self.tensors[own] for own in timed))
 
 
 def _rows_of(value: Value) -> Value | None:

@@ -184,7 +184,7 @@ class Lowering:
 
     def _pointwise(self, value: Value, columns: Columns) -> Term:
         name, is_integer = value.name, not (value.dtype.is_floating_point or value.dtype == torch.bool)
-        operation = {"cast": lambda x: x, "surrogate": _surrogate}.get(name) or self.operations.get(name)
+        operation: Any = {"cast": lambda x: x, "surrogate": _surrogate}.get(name) or self.operations.get(name)
         operation = operation or self.operations.get(f"{name}.{value.op.__name__.partition('.')[2]}")
         rounds = is_integer and any(own.dtype.is_floating_point for own in value.operands)
         if not operation or rounds or value.dtype.is_complex or (is_integer and name not in EXACT_ON_INTEGERS):

@@ -23,7 +23,8 @@ from ostinato.scan.spellings import SPELLINGS
 ANSWERS = (
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "type", "element_size"),
     *("device", "get_device", "layout", "requires_grad", "promote_types", "result_type"),
-    *(f"is_{what}" for what in "cuda cpu meta sparse nested quantized complex floating_point contiguous".split()),
+    *("is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_quantized", "is_complex", "is_floating_point"),
+    "is_contiguous",
 )
 UNSEEN = ("register_hook", "detach_", "requires_grad_", "retain_grad", "backward", "grad")
 PLAIN = (bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)

@@ -195,10 +195,8 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     r, quadrant = x, _bits(rounded) + quarter_turns
     for part in HALF_PI_PARTS:
         r = (rounded - rounder) * -part + r
-    sine, cosine = (
-        _series(lambda k, first=first: (-1) ** k / math.factorial(2 * k + first), r * r, 0.0, 0.62, 4)
-        for first in (1, 0)  # type: ignore[misc]
-    )
+    sine = _series(lambda k: (-1) ** k / math.factorial(2 * k + 1), r * r, 0.0, 0.62, 4)
+    cosine = _series(lambda k: (-1) ** k / math.factorial(2 * k), r * r, 0.0, 0.62, 4)
     near = where(quadrant & 1 == 0, r * sine, cosine)
     result = Variable(where(quadrant & 2 == 0, near, 0.0 - near))
     is_far = absolute(x) > LARGEST_ANGLE

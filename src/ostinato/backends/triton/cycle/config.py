@@ -17,6 +17,7 @@ class Units(Constants):
     """A pointwise stage. A line is one group of one sequence, and an item is some units of some lines."""
 
     is_product: ClassVar[bool] = False
+    is_resident: ClassVar[bool] = False
 
     groups: int
     width: int  # of a group

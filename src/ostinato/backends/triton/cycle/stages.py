@@ -34,10 +34,9 @@ def _block_of(args: Fields, item: Value, STAGE: tl.constexpr) -> Value:
 @triton.jit
 def _resident_weights(args: Fields, rank: Value, STAGE: tl.constexpr) -> Values:
     weights = (rank,)  # a stand-in
-    if STAGE.is_product:
-        if STAGE.is_resident:
-            item = tl.minimum(rank, STAGE.items - 1)
-            weights = product.load_by_result(_block_of(args, item, STAGE), item % STAGE.tile.blocks, STAGE)
+    if STAGE.is_resident:
+        item = tl.minimum(rank, STAGE.items - 1)
+        weights = product.load_by_result(_block_of(args, item, STAGE), item % STAGE.tile.blocks, STAGE)
     return weights
 
 
