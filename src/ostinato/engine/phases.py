@@ -19,7 +19,7 @@ from ostinato.backends.loop import LOOP
 from ostinato.backends.loop.scan import LoopScan
 from ostinato.backends.replay import rebuilt
 from ostinato.compat.internals import dispatch_mode_count
-from ostinato.engine import wavefront
+from ostinato.engine import counting, wavefront
 from ostinato.engine.call import Call, LayerGradients, OptionalStates, Saved
 from ostinato.engine.products import room_for_gradients, weight_gradients, write_input_gradient, write_input_products
 from ostinato.errors import NotResidentError
@@ -93,6 +93,7 @@ def _new_states(call: Call, like: Tensor, wanted: Sequence[bool]) -> list[Tensor
 
 
 @_replayed
+@counting.counted(counting.of_forward)
 @_offering_rehearsal
 def forward(
     call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]
@@ -189,6 +190,7 @@ def differentiable_forward(
 
 
 @_replayed
+@counting.counted(counting.of_data_gradients, "wants_dx")
 def backward_data(
     call: Call,
     saved: Saved,
@@ -259,6 +261,7 @@ def backward(
 
 
 @_replayed
+@counting.counted(counting.of_weight_gradients, "wanted")
 def backward_weights(
     call: Call, saved: Saved, gradients: Sequence[LayerGradients], wanted: Sequence[bool]
 ) -> list[Tensor | None]:

@@ -147,7 +147,6 @@ def _history_by_step(history: Tensor, call: Call) -> Tensor:
 
 
 def _packed_sequences(input: PackedSequence) -> Sequences:
-    checks.refuse_jit_tracing("packed input")  # it would keep these sizes as constants
     sizes, order = input.batch_sizes.tolist(), input.sorted_indices
     if not sizes or sizes[-1] <= 0 or sizes != sorted(sizes, reverse=True) or sum(sizes) != input.data.shape[0]:
         raise ArgumentError("input.batch_sizes must be positive, never rise, and sum to the rows of input.data")

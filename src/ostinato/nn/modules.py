@@ -1,17 +1,18 @@
 """LSTM, GRU and RNN."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
 from ostinato.compat.dynamo import is_between_graphs, runs_eagerly, untraced
-from ostinato.compat.internals import is_symbolic
+from ostinato.compat.internals import is_jit_tracing, is_symbolic
 from ostinato.engine import checks
 from ostinato.engine.checks import ArgumentError, Lengths
 from ostinato.engine.run import run_addressable
+from ostinato.integrations import torchscript
 from ostinato.integrations.tracing import can_trace, run_traced
 from ostinato.nn import eager
 from ostinato.nn.eager import Settings
@@ -85,12 +86,26 @@ class SequenceModule(StackModule):
         states = [by_step(own, directions, batch_major) for own in states] if all_states else states
         return eager.lying_time_major(output) if batch_major else output, self._pack_states(states)
 
+    def _record(self, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None, all_states: bool) -> Any:
+        """Under `torch.jit.trace`."""
+        network = self._network(all_states)
+        lack = "resets" if resets is not None else "heads" if network.dense is not network else network.extension
+        torchscript.require_traceable(lack)
+        if lengths is None:
+            return super().forward(input, hx)
+        return torchscript.by_packing(super().forward, input, hx, lengths, self.batch_first)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise torchscript.script_refusal(self._extension())
+
     @runs_eagerly
     def _run_eagerly(self, *arguments: Any) -> Any:
         return self._serve(is_between_graphs(), *arguments)
 
     @untraced
     def _serve(self, is_compiled: bool, input: Any, hx: Any, lengths: Lengths, resets: Any, all_states: bool) -> Any:
+        if is_jit_tracing():
+            return self._record(input, hx, lengths, resets, all_states)
         settings, initial = self._call_settings(is_compiled, all_states), self._unpack_states(hx)
         weights = current_weights(self, names := settings.network.weight_shapes)
         runner, found = eager.prepare(settings, input, initial, weights, lengths, resets)
