@@ -90,7 +90,8 @@ def test_autocast(name, device):
 
 
 @pytest.mark.parametrize("name", ["SRU", "ChoGRU"])
-def test_second_derivatives(name):
+def test_second_derivatives(name, monkeypatch):
+    monkeypatch.setattr("ostinato.scan.hoisting.LEAST_MULTIPLIES", 1)
     scan, xs, state = prepared(name)
 
     def penalty(run, xs, state):

@@ -2,11 +2,15 @@
 
 import os
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import ostinato
+from ostinato.scan import compiler
+from ostinato.scan.graph import Obstacle
+from ostinato.scan.stepping import Stepping
 from support.random_steps import RandomStep
 from support.scans import check, masks
 
@@ -31,6 +35,13 @@ def check_seed(seed, **settings):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_on_the_cpu(seed):
     check_seed(seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_as_a_loop_of_the_cycle_alone(seed, monkeypatch):
+    monkeypatch.setattr(compiler, "_on_kernels", Mock(side_effect=Obstacle("refused")))
+    monkeypatch.setattr(Stepping, "pays", lambda *arguments: True)
+    check_seed(seed, algorithm=None)
 
 
 @pytest.mark.interpreter

@@ -1,9 +1,12 @@
 """The steps of the benchmark, on every back end."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 import ostinato
+from ostinato.scan import hoisting, stepping
 from steps import ON_KERNELS, STEPS
 from support.scans import check, example, masks
 
@@ -51,10 +54,26 @@ def test_threads_share_units_or_sequences(name, hidden, batch, sharing):
     assert f"forward: simd: {sharing} threads" in str(explanation)
 
 
+def test_large_hoisted_products_run_on_our_kernels(monkeypatch):
+    monkeypatch.setattr(hoisting, "LEAST_MULTIPLIES", 1)
+    monkeypatch.setattr(hoisting, "linear", spy := Mock(wraps=hoisting.linear))
+    check(*example("LRU"))
+    assert spy.call_count == 4  # before and after the scan, in training and in inference
+
+
+def test_a_loop_with_large_weights_off_its_cycle_hoists_them():
+    step, xs, state = example("Attender", 512, 2, 2)
+    assert ostinato.explain(ostinato.Scan(step), xs, state).parts[0] == "before the scan: addmm"
+
+
 @pytest.mark.parametrize("name", [name for name in STEPS if name not in ALL])
-def test_other_steps_run_as_loops(name):
+def test_other_steps_run_as_loops(name, monkeypatch):
     step, xs, state = example(name, 4)
-    assert check(step, xs, state, algorithm=None, **all_options()).algorithm == "loop"
+    explanation = check(step, xs, state, algorithm=None, **all_options())
+    assert (explanation.algorithm, explanation.parts) == ("loop", ())
+    monkeypatch.setattr(stepping.Stepping, "pays", lambda *arguments: True)
+    for options in ({}, all_options()):
+        assert "before the scan" in str(check(step, xs, state, algorithm=None, **options))
     with ostinato.algorithm("simd"), pytest.raises(ostinato.UnsupportedError, match=r"steps\.py\", line \d+"):
         ostinato.Scan(step)(xs, state)
 

@@ -101,6 +101,7 @@ class Backend(ABC):
     replays: ClassVar[bool] = False  # whether `replay` can record all that it does
     resizes_replays: ClassVar[bool] = False  # whether it keeps the rule of `resizing`
     compilation_handicap: ClassVar[float] = 1.0  # how much faster a plan must be, to be worth one more compilation
+    outruns_library: ClassVar[bool] = False  # whether `multiply` is worth using in place of `torch.mm`
     runs_fed_layers: ClassVar[bool] = False
 
     @abstractmethod

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ostinato.backends.blas import matmul
+from ostinato.backends.gemm import WEIGHT_GRADIENT, Gemm
 from ostinato.backends.interface import Backend, CycleArgs
 from ostinato.backends.loop.cycle import differentiable_cycle
 from ostinato.compat.dynamo import untraced
@@ -149,10 +149,8 @@ def _gradients(call: CycleCall, tensors: Tensors, made: Tensors, gradients: Tens
         total(carry.before, own) if want else None
         for carry, own, want in zip(cycle.carries, initial, wants_initial, strict=True)
     ]
-    for product, matrix, want in zip(cycle.products, matrices, wants_matrices, strict=True):
-        factors = buffers[adjoint.results[product.matrix]], saved[product.operand]
-        results.append(_matrix_gradient(call, *factors, matrix) if want else None)
-    return results
+    pairs = ((buffers[adjoint.results[own.matrix]], saved[own.operand]) for own in cycle.products)
+    return results + _matrix_gradients(call, list(pairs), matrices, wants_matrices)
 
 
 def _in_columns_of(like: Tensor, gradient: Tensor, part: Part) -> Tensor:
@@ -168,10 +166,16 @@ def _in_columns_of(like: Tensor, gradient: Tensor, part: Part) -> Tensor:
     return result
 
 
-def _matrix_gradient(call: CycleCall, of_results: Tensor, operands: Tensor, matrix: Tensor) -> Tensor:
-    """One product for all steps, for each block."""
-    (_, width, depth), gradient = matrix.shape, operands.new_empty(matrix.shape)
-    lefts, rights = of_results.flatten(0, 1).split(width, 1), operands.flatten(0, 1).split(depth, 1)
-    for out, left, right in zip(gradient, lefts, rights, strict=False):
-        matmul(out, left, right, "tf32" if matrix.itemsize == 2 else call.precision, transpose_left=True)
-    return gradient.to(matrix.dtype)
+def _matrix_gradients(call: CycleCall, factors: Tensors, matrices: Tensors, wanted: Sequence[bool]) -> list[Any]:
+    """One product over all steps for each block, from the gradients of its results and its operands."""
+    gradients, gemms = [], []
+    for pair, matrix, want in zip(factors, matrices, wanted, strict=True):
+        gradients.append(gradient := pair[1].new_empty(matrix.shape) if want else None)
+        if gradient is not None:
+            lefts, rights = (own.flatten(0, 1).split(size, 1) for own, size in zip(pair, matrix.shape[1:], strict=True))
+            gemms += [Gemm(out, (left,), (right,)) for out, left, right in zip(gradient, lefts, rights, strict=False)]
+    if gemms:
+        call.backend.multiply(
+            gemms, WEIGHT_GRADIENT, "tf32" if all(own.itemsize == 2 for own in matrices) else call.precision
+        )
+    return [None if own is None else own.to(matrix.dtype) for own, matrix in zip(gradients, matrices, strict=True)]

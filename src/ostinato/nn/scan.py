@@ -67,7 +67,7 @@ class Scan(nn.Module):
         if not isinstance(prepared := self._compiler.prepare(call), Prepared):
             return Explanation("loop", str(prepared), title)
         algorithm, lines = prepared.describe()
-        return Explanation(algorithm, "the step is compiled", title, parts=tuple(lines))
+        return Explanation(algorithm, prepared.program.core.reason, title, parts=tuple(lines))
 
     def _laid_out(self, ys: Any, state: Any) -> tuple[Any, Any]:
         if not self.batch_first:

@@ -22,9 +22,10 @@ from ostinato.scan.effects import Assignment, refuse_hooks
 from ostinato.scan.graph import Obstacle
 from ostinato.scan.layers import as_layer
 from ostinato.scan.parts import with_masks, with_products_split
-from ostinato.scan.program import Program
+from ostinato.scan.program import Core, Program
 from ostinato.scan.staging import staged
-from ostinato.scan.tracing import Trace, trace
+from ostinato.scan.stepping import Stepping
+from ostinato.scan.tracing import Graph, Trace, trace
 
 MAX_SIGNATURES = 64
 MAX_TRACES = 8  # for one signature. A step that needs more would compile kernels for ever.
@@ -162,19 +163,29 @@ def _program(trace: Trace, call: Arguments, target: Target) -> Program:
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             forms = (f"{own.dtype} {list(own.shape)}" for own in (old, new))
             raise Obstacle("the step turns a state of {} into one of {}".format(*forms))
-    graph, trains, is_automatic = with_products_split(graph), torch.is_grad_enabled(), target.choice.name == "auto"
-    plain = staged(graph, call.batch)
+    graph, backend = with_products_split(graph), target.route.backend
+    masked = with_masks(graph, call)
+    try:
+        core = _on_kernels(graph, masked, call, target)
+        return Program(masked if core.reads_masks else graph, core, backend)
+    except (Obstacle, UnsupportedError) as obstacle:
+        program = Program(masked, stepping := Stepping(masked, str(obstacle)), backend)
+        if target.choice.name == "auto" and stepping.pays(program, len(trace.lines), call.inputs[0].is_cpu):
+            return program
+        raise
+
+
+def _on_kernels(graph: Graph, masked: Graph, call: Arguments, target: Target) -> Core:
+    plain, trains, is_automatic = staged(graph, call.batch), torch.is_grad_enabled(), target.choice.name == "auto"
     if layer := as_layer(plain, call.batch, target.route.backend.runs_fed_layers):
         core = Layer(plain, layer, target, call.reverse)
         # A layer that reduces and is not persistent has all its units in one block, which is slower than stages.
         reduces = any(node.reduces for node in schedule(plain.cycle.stages[1].results))  # type: ignore[union-attr]
         if not (is_automatic and reduces and core.schedule(call, trains).forward.plans(1)[0].algorithm == "stepwise"):
-            return Program(graph, core)
+            return core
     if target.choice.name == "stepwise":
         raise Obstacle("only a step of one product has a stepwise scan")
-    if call.lengths is not None or call.resets is not None:
-        graph = with_masks(graph, len(call.inputs), call.lengths is not None, call.resets is not None)
-        plain = staged(graph, call.batch)
-    if (stages := Stages(plain, call.batch, target, trains)).is_outrun and is_automatic:
+    stages = Stages(plain if masked is graph else staged(masked, call.batch), call.batch, target, trains)
+    if stages.is_outrun and is_automatic:
         raise Obstacle("its products are so large that the library's are predicted to be faster")
-    return Program(graph, stages)
+    return stages

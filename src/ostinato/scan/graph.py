@@ -54,6 +54,10 @@ class Value:
     def __post_init__(self) -> None:
         self.name: str = self.op if isinstance(self.op, str) else self.op.overloadpacket.__name__
         self.operands = list(values_in((self.args, *self.kwargs.values())))
+        # An operator whose arguments are all positional, and hold no list of tensors.
+        self.is_flat = not (isinstance(self.op, str) or self.kwargs) and len(self.operands) == sum(
+            type(own) is Value for own in self.args
+        )
         self.scope: Scope = max((own.scope for own in self.operands), default=LEAF_SCOPES.get(self.op, Scope.CALL))
 
     @property

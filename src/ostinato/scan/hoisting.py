@@ -4,36 +4,45 @@ A value that changes from step to step gets a leading axis of time.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ostinato.backends.interface import Backend
 from ostinato.cells.primitives import Surrogate
+from ostinato.engine.linear import linear
 from ostinato.scan.graph import Scope, Value, mapped
 
+LEAST_MULTIPLIES = 2**22  # fewer do not repay the Python around a back end's product
 OVER_LAST_AXES = ("native_layer_norm", "one_hot")  # whatever axes lead
 
 
 class Hoisted:
-    """The tensors of one call, by value. `leaves` has those of each kind of leaf."""
+    """The tensors of one call, by value. `leaves` has those of each kind of leaf. Without `steps`, there is one step."""
 
-    def __init__(self, leaves: dict[str, Sequence[Tensor]], steps: int, device: torch.device) -> None:
-        self.leaves, self.steps, self.device = leaves, steps, device
+    def __init__(
+        self, leaves: dict[str, Sequence[Tensor]], steps: Any, device: torch.device, backend: Backend | None = None
+    ) -> None:
+        self.leaves, self.steps, self.device, self.backend = leaves, steps, device, backend
         self.tensors: dict[Value, Any] = {}
 
     def run(self, values: Sequence[Value]) -> None:
         """They are in order, and their operands are known."""
         for value in values:
-            self.tensors[value] = self._made(value)
+            self.tensors[value] = self.made(value)
 
     def over_time(self, value: Value) -> Tensor:
         tensor = self.tensors[value]
         return tensor if value.scope else tensor.expand(self.steps, *value.shape)
 
-    def _made(self, value: Value) -> Any:
+    def made(self, value: Value) -> Any:
         op, args, tensors = value.op, value.args, self.tensors
-        time = (self.steps,) if value.scope else ()
+        time = (self.steps,) if value.scope and self.steps else ()
+        if not time and value.is_flat:  # the commonest case in a loop, and the quickest
+            result = op(*[tensors[own] if type(own) is Value else own for own in args])
+            return result if value.is_tuple or result.dtype == value.dtype else result.to(value.dtype)
         match op:
             case "input" | "carried" | "outside":
                 return self.leaves[op][args[0]]
@@ -71,7 +80,7 @@ class Hoisted:
 
     def _aligned(self, operand: Value, result: Value) -> Tensor:
         tensor, missing = self.tensors[operand], len(result.shape) - len(operand.shape)
-        return tensor[(slice(None),) + (None,) * missing] if operand.scope and missing > 0 else tensor
+        return tensor[(slice(None),) + (None,) * missing] if operand.scope and self.steps and missing > 0 else tensor
 
     def _batched(self, value: Value) -> Any:
         timed = list(dict.fromkeys(operand for operand in value.operands if operand.scope != Scope.CALL))
@@ -85,8 +94,18 @@ class Hoisted:
         if value.name in OVER_LAST_AXES and timed == [value.args[0]] and value.operands.count(timed[0]) == 1:
             return call(first)
         if (rows := _rows_of(value)) and timed == [rows] and value.operands.count(rows) == 1:
-            return call(first.flatten(0, 1)).unflatten(0, first.shape[:2])
+            product = partial(self._linear, value) if self._multiplies_faster(value) else call
+            return product(first.flatten(0, 1)).unflatten(0, first.shape[:2])
         return torch.vmap(call)(*(self.tensors[own] for own in timed))
+
+    def _multiplies_faster(self, value: Value) -> bool:
+        is_plain = value.name != "convolution" and not value.kwargs and value.dtype in (torch.float32, torch.float64)
+        is_large = is_plain and self.steps * value.size * value.args[-1].shape[0] >= LEAST_MULTIPLIES
+        return is_large and self.backend is not None and self.backend.outruns_library
+
+    def _linear(self, value: Value, x: Tensor) -> Tensor:
+        *bias, _, matrix = value.args
+        return linear(self.backend, x, self.tensors[matrix].T, *(self.tensors[own] for own in bias))  # type: ignore[arg-type]
 
 
 def _rows_of(value: Value) -> Value | None:

@@ -4,7 +4,8 @@ from itertools import accumulate
 
 import torch
 
-from ostinato.scan.graph import Scope, Value, joined, rewritten
+from ostinato.scan.arguments import Arguments
+from ostinato.scan.graph import Obstacle, Scope, Value, joined, rewritten
 from ostinato.scan.tracing import Graph
 
 aten = torch.ops.aten
@@ -17,23 +18,35 @@ def with_products_split(graph: Graph) -> Graph:
 
 
 def _split(value: Value) -> Value:
-    if value.name not in ("mm", "addmm") or value.kwargs or value.scope != Scope.STATE:
+    if value.scope != Scope.STATE or value.kwargs:
         return value
-    *bias, operand, matrix = value.args
+    if value.name in ("mm", "addmm"):
+        *bias, operand, matrix = value.args
+        weight = matrix.permuted(1, 0)
+
+        def product(x: Value, weight: Value, has_bias: bool) -> Value:
+            op = value.op if has_bias else aten.mm.default
+            return value.then(op, *bias[:has_bias], x, weight.permuted(1, 0))
+
+    elif value.name == "convolution" and value.args[-1] == 1 and not value.args[-3]:  # neither grouped nor transposed
+        operand, weight, *bias = value.args[:3]
+
+        def product(x: Value, weight: Value, has_bias: bool) -> Value:
+            return value.then(value.op, x, weight, bias[0] if has_bias else None, *value.args[3:])
+
+    else:
+        return value
     parts = _parts(operand)
-    if matrix.scope != Scope.CALL or all(part.scope == Scope.STATE for part in parts):
+    if weight.scope != Scope.CALL or len({part.scope == Scope.STATE for part in parts}) < 2:
         return value
     starts = list(accumulate((part.shape[1] for part in parts), initial=0))
 
     def factors(is_cyclic: bool) -> tuple[Value, Value]:
         chosen = [place for place, part in enumerate(parts) if (part.scope == Scope.STATE) == is_cyclic]
-        rows = [matrix.permuted(1, 0).sliced(1, starts[place], starts[place + 1]) for place in chosen]
-        return joined([parts[at] for at in chosen], 1, value.dtype), joined(rows, 1, value.dtype).permuted(1, 0)
+        columns = [weight.sliced(1, starts[place], starts[place + 1]) for place in chosen]
+        return joined([parts[place] for place in chosen], 1, value.dtype), joined(columns, 1, value.dtype)
 
-    if all(part.scope != Scope.STATE for part in parts):
-        return value
-    ahead = value.then(value.op, *bias, *factors(False))
-    return value.then(aten.add.Tensor, ahead, value.then(aten.mm.default, *factors(True)))
+    return value.then(aten.add.Tensor, product(*factors(False), True), product(*factors(True), False))
 
 
 def _parts(operand: Value) -> list[Value]:
@@ -45,8 +58,13 @@ def _parts(operand: Value) -> list[Value]:
     return [operand]
 
 
-def with_masks(graph: Graph, inputs: int, has_lengths: bool, has_resets: bool) -> Graph:
+def with_masks(graph: Graph, call: Arguments) -> Graph:
     """Two more inputs, [batch] each, say which sequences are active and which start again."""
+    inputs, has_lengths, has_resets = len(call.inputs), call.lengths is not None, call.resets is not None
+    if not (has_lengths or has_resets):
+        return graph
+    if any(own.shape[:1] != (call.batch,) for own in graph.entering):
+        raise Obstacle("a state does not have the batch as its first axis")
 
     def chosen(number: int, first: Value, second: Value) -> Value:
         mask = Value("input", (number,), first.shape[:1], torch.bool)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato.backends.interface import Backend
 from ostinato.scan.arguments import Arguments, with_plain_padding, zeroed
 from ostinato.scan.graph import VIEWS, Scope, Value, ordered
 from ostinato.scan.hoisting import Hoisted
@@ -20,6 +21,7 @@ class Core(ABC):
     needs: Sequence[Value]
     gives: Sequence[Value]
     reads_masks: bool  # as two more inputs
+    reason = "the step is compiled"
 
     @abstractmethod
     def run(self, call: Arguments, hoisted: Hoisted, initial: list[Tensor]) -> Sequence[Tensor]:
@@ -31,8 +33,8 @@ class Core(ABC):
 
 
 class Program:
-    def __init__(self, graph: Graph, core: Core) -> None:
-        self.graph, self.core = graph, core
+    def __init__(self, graph: Graph, core: Core, backend: Backend) -> None:
+        self.graph, self.core, self.backend = graph, core, backend
         self.before = ordered(core.needs)
         self.after = ordered(graph.outputs, {*self.before, *core.gives})
         self.read_after = {
@@ -55,7 +57,10 @@ class Program:
         inputs = [with_plain_padding(own, active) for own in call.inputs] if is_filled else call.inputs  # type: ignore[arg-type]
         masks: list[Any] = [active, call.restarts(active)] if core.reads_masks else []
         hoisted = Hoisted(
-            {"input": [*inputs, *masks], "carried": states, "outside": outside}, call.steps, inputs[0].device
+            {"input": [*inputs, *masks], "carried": states, "outside": outside},
+            call.steps,
+            inputs[0].device,
+            self.backend,
         )
         hoisted.run(self.before)
         results = core.run(call, hoisted, [states[own.args[0]] for own in graph.entering])

@@ -32,6 +32,7 @@ from ostinato.spec.sequences import Rows
 
 @dataclass(frozen=True)
 class SimdBackend(Backend):
+    outruns_library = True
     replays = True
 
     cpu: Cpu
