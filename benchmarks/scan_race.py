@@ -19,6 +19,7 @@ from ostinato.cli.bench.timing import time_eager, time_replayed
 from steps import ON_KERNELS, SIZES, STEPS, PlainLSTM, unrolled
 
 CPU_SIZES, LSTM_SIZES = (128, 8), (256, 32, 512) if DEVICE == "cuda" else (128, 8, 512)
+LONG = (("MinGRU", (1024, 8, 4096)), ("MinGRU", (256, 2, 32768)), ("HeadedSLSTM", (256, 48, 1024)))  # 192 heads of 64
 SECONDS = 0.03 if DEVICE == "cuda" else 0.3
 
 timed = time_replayed if DEVICE == "cuda" else time_eager
@@ -67,6 +68,13 @@ def lstm_line(sizes: Sequence[int]) -> str:
     return f"An LSTM as a step, in units of ostinato.LSTM's time: {', '.join(ratios)}"
 
 
+def long_line(name: str, sizes: Sequence[int]) -> str:
+    step, xs, state = built(STEPS[name], *sizes)
+    step, (xs, state) = step.bfloat16(), tree_map(torch.Tensor.bfloat16, (xs, state))
+    times = [time_eager(call, SECONDS) for call in calls(ostinato.Scan(step), step, xs, state)]
+    return f"{name} {sizes[0]}, batch {sizes[1]}, {sizes[2]} steps, bfloat16, eager: {pair(times)} ms"
+
+
 def main(names: Sequence[str], loop_steps: int = 2**31, sizes: Sequence[int] | None = None) -> None:
     gains: list[list[float]] = []
 
@@ -81,6 +89,9 @@ def main(names: Sequence[str], loop_steps: int = 2**31, sizes: Sequence[int] | N
     print_table(["Inference / training", "Runs as", "Loop, ms", "Scan, ms", *eager, "Gain"], rows())
     if gains:
         print(f"\nGeometric mean: {pair([*map(geometric_mean, zip(*gains, strict=True))])}")
+    for name, own in LONG if DEVICE == "cuda" and not sizes else ():
+        if name in names:
+            print(long_line(name, own))
     if "PlainLSTM" in names:
         print(lstm_line(sizes or LSTM_SIZES))
 

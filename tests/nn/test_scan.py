@@ -160,6 +160,17 @@ def test_replays_of_a_layer_with_heads_follow_new_lengths():
 
 
 @pytest.mark.gpu
+def test_scalars_on_the_cpu_dropout_and_norms_beside_a_gpu():
+    def step(self, x, h):
+        return (self.drop(self.norm(self.cell(x, h)) * self.leak) + torch.tensor(0.25),) * 2
+
+    layers = {"cell": torch.nn.GRUCell(8, 8), "norm": torch.nn.RMSNorm(8), "drop": torch.nn.Dropout(1e-9)}
+    scan = ostinato.Scan(Inline(step, leak=torch.tensor(0.5), **layers)).cuda()
+    with ostinato.algorithm("persistent"):
+        assert_equals_loop(scan, scan.step, torch.randn(4, 3, 8, device="cuda"), torch.randn(3, 8, device="cuda"))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["LIF", "EntityLSTM", "ChoGRU"])
 def test_a_cuda_graph_reads_current_weights(name):
     (scan, xs, state), graph, stream = (

@@ -1,5 +1,9 @@
 """What a step's Python may do, and that no change to it goes unseen."""
 
+import random
+from functools import partial
+
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -215,6 +219,15 @@ def test_state_in_the_module_runs_as_a_loop_and_tracing_leaves_no_mark():
         never = torch.zeros(4, 3, dtype=torch.bool)
         for options in ({}, {"resets": never}):
             torch.testing.assert_close(ostinato.Scan(make())(xs, h, **options), unrolled(make(), xs, h))
+
+
+@pytest.mark.parametrize("source", [random, numpy.random])
+def test_python_that_draws_decides_at_every_step(source):
+    step, results = inline(lambda self, x, h: h + x if source.random() < 0.9 else h), []
+    for run in (ostinato.Scan(step), partial(unrolled, step)):
+        source.seed(0)
+        results.append(run(*tensors(40)))
+    torch.testing.assert_close(*results)
 
 
 def test_an_attribute_that_is_only_written_gets_the_last_steps_value():

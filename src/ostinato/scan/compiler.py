@@ -169,7 +169,7 @@ def _program(trace: Trace, call: Arguments, target: Target) -> Program:
         core = _on_kernels(graph, masked, call, target)
         return Program(masked if core.reads_masks else graph, core, backend)
     except (Obstacle, UnsupportedError) as obstacle:
-        program = Program(masked, stepping := Stepping(masked, str(obstacle)), backend)
+        program = Program(masked, stepping := Stepping(masked, call.batch, str(obstacle)), backend)
         if target.choice.name == "auto" and stepping.pays(program, len(trace.lines), call.inputs[0].is_cpu):
             return program
         raise

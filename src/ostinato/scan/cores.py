@@ -55,6 +55,7 @@ class Layer(Core):
 
     def run(self, call: Arguments, hoisted: Hoisted, initial: list[Tensor]) -> Sequence[Tensor]:
         layer, heads, x = self.layer, self.network.directions, addressable(hoisted.over_time(self.layer.x))
+        x = x.clone() if x.data_ptr() & 15 else x  # it may serve as the record, which is aligned
         given = [initial[own] if isinstance(own, int) else hoisted.tensors.get(own) for own in layer.states]  # type: ignore[arg-type]
         states = [None if own is None else self._by_head(own, call.batch) for own in given]
         weights = self._weights([addressable(hoisted.tensors[own]) for own in layer.weights])

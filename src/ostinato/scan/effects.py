@@ -1,13 +1,17 @@
 """What a step does to its modules, which a trace or a rehearsal must notice and take back."""
 
+import ctypes
+import random
 from operator import is_
 from typing import Any, NamedTuple
 
+import numpy
 from torch import Tensor, nn
 
 from ostinato.compat.internals import forward_hooks_of, global_forward_hooks
 from ostinato.scan.graph import Obstacle
 
+MERSENNE_BYTES = 4 * 625  # its words, and its position among them
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers", "_parameters"}
 
 
@@ -26,9 +30,10 @@ def refuse_hooks(modules: list[nn.Module]) -> None:
 
 
 class Snapshot:
-    """Of the modules' attributes, and of the lists and dictionaries among them."""
+    """Of the modules' attributes, of the lists and dictionaries among them, and of Python's random generators."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
+        self.draws = random.getstate(), _numpy_state().raw
         self.containers: list[tuple[int, str, Any, Any]] = []
         for place, module in enumerate(modules):
             attributes = vars(module)
@@ -40,6 +45,10 @@ class Snapshot:
     def restore(self) -> list[Assignment] | Obstacle:
         """Put everything back. Returns the tensors that were assigned, unless anything else changed."""
         assigned, obstacle = [], None
+        if (random.getstate(), _numpy_state().raw) != self.draws:  # as scheduled sampling does
+            obstacle = Obstacle("the step draws random numbers in Python")
+            random.setstate(self.draws[0])
+            _numpy_state().raw = self.draws[1]
         for place, name, now, before in self.containers:
             is_list = isinstance(now, list)
             if len(now) == len(before) and all(map(is_, *(own if is_list else own.values() for own in (now, before)))):
@@ -53,6 +62,13 @@ class Snapshot:
             now.clear()
             (now.extend if is_list else now.update)(before)
         return obstacle or assigned
+
+
+def _numpy_state() -> Any:
+    """Of its global generator, in place. `get_state` would take 24 us."""
+    generator = numpy.random.get_bit_generator()
+    size = MERSENNE_BYTES * isinstance(generator, numpy.random.MT19937)
+    return (ctypes.c_char * size).from_address(generator.ctypes.state_address)
 
 
 def _differences(now: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:

@@ -45,9 +45,9 @@ class Hoisted:
             return result if value.is_tuple or result.dtype == value.dtype else result.to(value.dtype)
         match op:
             case "input" | "carried" | "outside":
-                return self.leaves[op][args[0]]
+                return self._on_device(self.leaves[op][args[0]])
             case "constant":
-                return args[0]
+                return self._on_device(args[0])
             case "full":
                 return torch.full(value.shape, args[0], dtype=value.dtype, device=self.device)
             case "count":
@@ -77,6 +77,12 @@ class Hoisted:
         result = op(*args, **kwargs)
         # An operation in place keeps its dtype, and a scalar with an axis of time takes part in promotion.
         return result.to(value.dtype) if isinstance(result, Tensor) and result.dtype != value.dtype else result
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        """PyTorch takes a scalar on the CPU beside tensors on a GPU. Filling, unlike copying, does not wait."""
+        if tensor.device == self.device or tensor.dim() or tensor.requires_grad:
+            return tensor.to(self.device)
+        return torch.full((), tensor.item(), dtype=tensor.dtype, device=self.device)
 
     def _aligned(self, operand: Value, result: Value) -> Tensor:
         tensor, missing = self.tensors[operand], len(result.shape) - len(operand.shape)

@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 
 from ostinato.scan.arguments import Arguments
-from ostinato.scan.graph import Obstacle, Scope, Value, joined, rewritten
+from ostinato.scan.graph import Obstacle, Scope, Value, joined, ordered, rewritten
 from ostinato.scan.tracing import Graph
 
 aten = torch.ops.aten
@@ -76,3 +76,11 @@ def with_masks(graph: Graph, call: Arguments) -> Graph:
     if has_lengths:
         leaving = [chosen(inputs, new, old) for new, old in zip(leaving, graph.entering, strict=True)]
     return Graph(results[len(graph.leaving) :], graph.entering, leaving)
+
+
+def frontier(graph: Graph, inside: set[Value], batch: int) -> list[Value]:
+    """What the outputs need from inside the scan. A value without rows for the batch is computed again afterwards."""
+    kept = {own for own in inside if own.shape[:1] == (batch,) and own.op != "reshape" and not own.is_tuple}
+    kept.update(graph.entering)
+    read = (*graph.outputs, *(own for value in ordered(graph.outputs, kept) for own in value.operands))
+    return list(dict.fromkeys(own for own in read if own in kept))

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ostinato.cells.recording import function_name
 from ostinato.compat.dynamo import untraced
-from ostinato.compat.internals import is_in_custom_function, lacks_memory
+from ostinato.compat.internals import is_any_autocast_on, is_in_custom_function, lacks_memory
 from ostinato.scan.graph import Obstacle, Value, mapped
 from ostinato.scan.recorder import Recorder, users_line
 from ostinato.scan.spellings import SPELLINGS
@@ -31,6 +31,11 @@ PLAIN = (bool, str, type(None), type(...), torch.dtype, torch.device, torch.layo
 
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+def casting() -> list[Any]:
+    """What autocast asks for."""
+    return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
 
 
 def _is_alias(first: Tensor, second: Tensor) -> bool:
@@ -118,7 +123,7 @@ class Follower(TorchFunctionMode):
         try:
             if (name := function_name(func)) in UNSEEN or name.endswith("= ..."):
                 raise Obstacle(f"Tensor.{name} is not supported", users_line())
-            call = func, self.described(args), kwargs and self.described(kwargs)
+            call = func, self.described(args), kwargs and self.described(kwargs), is_any_autocast_on() and casting()
             return self.follow(call, func, args, kwargs or {})
         except (Obstacle, Changed) as failure:
             self.failure = failure

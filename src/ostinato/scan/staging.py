@@ -12,6 +12,7 @@ from ostinato.cells.graph import Node, inputs, schedule, substitute
 from ostinato.scan.columns import Pattern
 from ostinato.scan.graph import VIEWS, Obstacle, Scope, Value, joined, ordered
 from ostinato.scan.lowering import Lowering, Product, Write
+from ostinato.scan.parts import frontier
 from ostinato.scan.tracing import Graph
 from ostinato.spec.adjoint import pointwise
 from ostinato.spec.cycle import Access, Cycle, Multiply, Pointwise, room_for_product
@@ -59,17 +60,9 @@ def _staged(graph: Graph, lowering: Lowering, inside: set[Value]) -> Staged:
     afters = [lowering.carries[state].after for state in graph.entering]
     for buffer, value in zip(afters, graph.leaving, strict=True):
         lowering.write(buffer, value)
-    # A value inside whose first axis is not the batch is computed again afterwards, from those whose is.
-    inside = {
-        value
-        for value in inside
-        if value.shape[:1] == (lowering.batch,) and value.op != "reshape" and not value.is_tuple
-    }
-    later = ordered(graph.outputs, inside)
-    needed = (own for own in (*graph.outputs, *(own for value in later for own in value.operands)) if own in inside)
     states = {_unshaped(value): buffer for buffer, value in zip(afters, graph.leaving, strict=True)}
     results = {}
-    for value in dict.fromkeys(needed):
+    for value in frontier(graph, inside, lowering.batch):
         if value in states and value.dtype == lowering.dtype:
             results[value] = states[value]
         else:

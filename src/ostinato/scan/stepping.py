@@ -10,6 +10,7 @@ from torch import Tensor
 from ostinato.scan.arguments import Arguments
 from ostinato.scan.graph import Scope, Value, ordered
 from ostinato.scan.hoisting import Hoisted
+from ostinato.scan.parts import frontier
 from ostinato.scan.program import Core, Program
 from ostinato.scan.tracing import Graph
 
@@ -21,15 +22,13 @@ ELEMENTS_PER_CALL = 30_000
 class Stepping(Core):
     reads_masks = True
 
-    def __init__(self, graph: Graph, reason: str) -> None:
+    def __init__(self, graph: Graph, batch: int, reason: str) -> None:
         self.graph, self.reason = graph, reason
         self.cycle = [own for own in ordered(graph.leaving) if own.scope == Scope.STATE and own.op != "state"]
         inside = {*self.cycle, *graph.entering}
         read = (*graph.leaving, *(own for value in self.cycle for own in value.operands))
         self.needs = list(dict.fromkeys(own for own in read if own not in inside))
-        inside = {own for own in inside if not own.is_tuple}
-        later = (*graph.outputs, *(own for value in ordered(graph.outputs, inside) for own in value.operands))
-        self.gives = list(dict.fromkeys(own for own in later if own in inside))
+        self.gives = frontier(graph, inside, batch)
         splits = _splits(self.cycle)
         self.calls = [
             partial(_split, splits[own]) if own in splits else partial(_run, own)

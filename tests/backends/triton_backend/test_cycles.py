@@ -1,4 +1,4 @@
-"""Teams of blocks in the scan of stages."""
+"""Teams of blocks in the scan of stages, and chunks of time in that of lanes."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import torch
 
 from ostinato.backends.triton.cycle import launcher, plan
 from support.random_steps import RandomStep
-from support.scans import check, example
+from support.scans import check, example, masks
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of the interpreter's masked lanes
 
@@ -42,3 +42,15 @@ def test_groups_and_reductions_in_teams(in_teams, device):
     steps = (RandomStep(seed) for seed in itertools.count())
     step = next(own for own in steps if sum("across" in function.__qualname__ for function, _ in own.lines) > 1)
     check(step, *step.example(3, 2), torch.float32, device, "persistent")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("name", "affine_passes"), [("MinGRU", 2), ("LRU", 2), ("SRU", 1)])
+def test_chunks_of_time_run_at_once_where_they_are_affine(name, affine_passes, device, monkeypatch):
+    steps, lengths = 10 if device == "cpu" else 700, []
+    monkeypatch.setattr(plan, "LEAST_CHUNKED_STEPS", 1)
+    monkeypatch.setattr(plan, "LEAST_CHUNKS", 2)
+    monkeypatch.setattr(launcher, "chunk_length", lambda *own: lengths.append(plan.chunk_length(*own)) or lengths[-1])
+    options = {"reverse": True, **masks(steps, 2, device)} if name == "MinGRU" else {}
+    check(*example(name, 5, steps, 2), torch.float32, device, "persistent", **options)
+    assert sum(length < steps / 2 for length in lengths[:2]) == affine_passes

@@ -1,7 +1,7 @@
 """A cycle's stages as its kernels see them."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from ostinato.backends.triton.runtime.constants import Constants
 from ostinato.backends.triton.step.reduction import peak_in_block, reduce_in_block
@@ -95,6 +95,8 @@ class LanesConfig(CycleConfig):
     held: tuple[int, ...] = ()  # the writes of states, which stay in registers
     # For each read: its place among the held writes, or -1.
     state_of_read: tuple[int, ...] = ()
+    linear: Units | None = None  # the held writes without their constant terms, if they are affine in the states
+    role: Literal["whole", "maps", "chunks"] = "whole"  # all steps, or the first or second of two launches
 
     @property
     def streams(self) -> tuple[int, ...]:

@@ -1,14 +1,24 @@
 """Launching the scans of a cycle."""
 
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
+from typing import Any
 
 import torch
 
 from ostinato.backends.interface import CycleArgs, CycleScan
 from ostinato.backends.triton.cycle.lanes import lanes_scan
 from ostinato.backends.triton.cycle.places import CycleArguments
-from ostinato.backends.triton.cycle.plan import CyclePlan, lanes_plan, loop_microseconds, stages_plans, with_waits
+from ostinato.backends.triton.cycle.plan import (
+    CHUNK_AHEAD,
+    CyclePlan,
+    chunk_length,
+    lanes_plan,
+    loop_microseconds,
+    stages_plans,
+    with_waits,
+)
 from ostinato.backends.triton.cycle.stages import Part, stages_scan
 from ostinato.backends.triton.device import Device
 from ostinato.backends.triton.persistent.exchange import COUNTER_STRIDE
@@ -16,6 +26,7 @@ from ostinato.backends.triton.runtime.launch import Kernel
 from ostinato.errors import DoesNotFitError, UnsupportedError
 from ostinato.spec.cycle import Cycle, Pointwise
 from ostinato.spec.layer import Precision
+from ostinato.spec.sizes import ceil_div
 
 MAX_GROUP = 2**14  # units that a block reduces
 
@@ -28,14 +39,24 @@ class LanesScan(CycleScan):
     algorithm = "persistent"
 
     def __init__(self, cycle: Cycle, batch: int, device: Device) -> None:
-        self.batch, self.plan = batch, lanes_plan(cycle, batch, device)
-        self.kernel = Kernel.shared(lanes_scan, self.plan.config, device, num_warps=self.plan.warps, num_stages=1)
+        self.batch, self.device, self.plan = batch, device, lanes_plan(cycle, batch, device)
+        self.config: Any = self.plan.config
+        ahead = min(self.config.ahead, CHUNK_AHEAD)
+        configs = self.config, *(replace(self.config, role=role, ahead=ahead) for role in ("maps", "chunks"))
+        options = {"num_warps": self.plan.warps, "num_stages": 1}
+        self.whole, *self.in_chunks = (Kernel.shared(lanes_scan, own, device, **options) for own in configs)
 
     def __str__(self) -> str:
         return str(self.plan)
 
     def __call__(self, args: CycleArgs) -> None:
-        self.kernel((self.plan.teams, 1, 1), args.like.device, _arguments(args, self.batch, None))
+        length, maps = chunk_length(self.plan, args.steps, self.device), None
+        if (chunks := ceil_div(args.steps, length)) > 1:
+            stage, states = self.config.stages[0], len(self.config.held)
+            shape = chunks, 1 + states, states, self.plan.teams, stage.lines, stage.units
+            maps = args.like.new_empty(shape, dtype=torch.float32)
+        for kernel in self.in_chunks if chunks > 1 else [self.whole]:
+            kernel((self.plan.teams, chunks, 1), args.like.device, _arguments(args, self.batch, None), maps, length)
 
 
 class StagesScan(CycleScan):

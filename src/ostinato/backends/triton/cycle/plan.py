@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from math import isqrt
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,10 @@ from ostinato.backends.triton.cycle.config import CycleConfig, LanesConfig, Prod
 from ostinato.backends.triton.cycle.hazards import waits_of
 from ostinato.backends.triton.device import Device
 from ostinato.backends.triton.tiles.plan import Tile
+from ostinato.cells.affine import linear_part
 from ostinato.spec.cycle import Cycle, Multiply, Pointwise
 from ostinato.spec.layer import Precision
-from ostinato.spec.sizes import ceil_div, next_power_of_two
+from ostinato.spec.sizes import ceil_div, next_power_of_two, rounded_up
 
 WARPS = 8
 MAX_GATES, MAX_RESULTS, MAX_SUMS = 8, 256, 8192  # of an item
@@ -30,6 +32,9 @@ LIBRARY_MULTIPLIES_PER_MICROSECOND = {"half": 2.4e6, "tf32": 1.2e6, "exact": 0.1
 LOOP_OPERATION = 4.0  # on the host
 
 AHEAD_REGISTERS, MAX_AHEAD, MAX_UNROLLED_NODES = 64, 16, 640  # for a lane's inputs; steps; and the code of those
+# Chunks of time do the work twice, in two launches.
+FULL_WARPS, LEAST_CHUNKS, LEAST_CHUNKED_STEPS, MAX_AFFINE_STATES = 20, 6, 512, 6
+CHUNK_AHEAD = 4  # their many warps hide the rest of the latency
 
 
 class Layout(NamedTuple):
@@ -48,7 +53,9 @@ class CyclePlan:
     def __str__(self) -> str:
         config = self.config
         if isinstance(config, LanesConfig):
-            return f"triton lanes: {self.teams} blocks of {self.warps} warps, loading {config.ahead} steps ahead"
+            return f"triton lanes: {self.teams} blocks of {self.warps} warps" + ", affine in its states" * bool(
+                config.linear
+            )
         waits = f", {config.waits.count('team')} waits a step" * (config.producers > 1)
         return f"triton stages: {self.teams} x {config.producers} blocks of {config.rows} rows{waits}"
 
@@ -82,7 +89,18 @@ def lanes_plan(cycle: Cycle, batch: int, device: Device) -> CyclePlan:
         MAX_UNROLLED_NODES // (elements * len(stage.program.body) + 1),
     )
     ahead = 2 if device.platform == "interpreter" else max(1, min(MAX_AHEAD, *most))
+    variables = [node for node, state in zip(stage.arguments, states, strict=True) if state >= 0]
+    if len(held) <= MAX_AFFINE_STATES and (linear := linear_part(tuple(stage.results[at] for at in held), variables)):
+        config = replace(config, linear=replace(own, function=lower_stage(stage._replace(results=linear))))
     return CyclePlan(replace(config, ahead=ahead), ceil_div(batch * stage.groups, own.lines) * own.chunks, warps)
+
+
+def chunk_length(plan: CyclePlan, steps: int, device: Device) -> int:
+    """Of the chunks of time that lanes run at once. A chunk passes through the maps of all before it, hence the root."""
+    config, idle = plan.config, FULL_WARPS * device.processors // (plan.teams * plan.warps)
+    assert isinstance(config, LanesConfig)
+    chunks = min(idle, isqrt(steps)) if config.linear and steps >= LEAST_CHUNKED_STEPS else 1
+    return rounded_up(ceil_div(steps, chunks), min(config.ahead, CHUNK_AHEAD)) if chunks >= LEAST_CHUNKS else steps
 
 
 def stages_plans(
