@@ -20,7 +20,7 @@ OVER_LAST_AXES = ("native_layer_norm", "one_hot")  # whatever axes lead
 
 
 class Hoisted:
-    """The tensors of one call, by value. `leaves` has those of each kind of leaf. Without `steps`, there is one step."""
+    """The tensors of one call, by value. `leaves` has those of each kind of leaf. Without `steps`, of one step."""
 
     def __init__(
         self, leaves: dict[str, Sequence[Tensor]], steps: Any, device: torch.device, backend: Backend | None = None

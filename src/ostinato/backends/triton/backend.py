@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ostinato.backends import blas
 from ostinato.backends.gemm import ColumnSum, Form, Gemm
+from ostinato.backends.gpu_rivalry import cell_advantage
 from ostinato.backends.interface import Backend, CycleScan, Plan, Scan
 from ostinato.backends.masks import Dropout
 from ostinato.backends.problem import Problem
@@ -60,7 +61,8 @@ class TritonBackend(Backend):
     def yields_to_native(
         self, network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool, is_cell: bool
     ) -> str:
-        return "autograd costs PyTorch's cell less than one in Python" if is_cell and trains else ""
+        weights = network.cell.gates * network.hidden_size * (network.input_size + network.hidden_size)
+        return cell_advantage(weights, batch, trains) if is_cell else ""
 
     def context(self, like: Tensor, is_refusing: bool = False) -> Hashable:
         """A stream belongs to one context, and so stands for it."""

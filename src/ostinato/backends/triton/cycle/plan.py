@@ -96,7 +96,7 @@ def lanes_plan(cycle: Cycle, batch: int, device: Device) -> CyclePlan:
 
 
 def chunk_length(plan: CyclePlan, steps: int, device: Device) -> int:
-    """Of the chunks of time that lanes run at once. A chunk passes through the maps of all before it, hence the root."""
+    """Of the chunks of time that lanes run at once. Each passes through the maps of all before it, hence the root."""
     config, idle = plan.config, FULL_WARPS * device.processors // (plan.teams * plan.warps)
     assert isinstance(config, LanesConfig)
     chunks = min(idle, isqrt(steps)) if config.linear and steps >= LEAST_CHUNKED_STEPS else 1
