@@ -19,7 +19,7 @@ from ostinato.cli.bench.timing import time_eager, time_replayed
 from steps import ON_KERNELS, SIZES, STEPS, PlainLSTM, unrolled
 
 CPU_SIZES, LSTM_SIZES = (128, 8), (256, 32, 512) if DEVICE == "cuda" else (128, 8, 512)
-LONG = (("MinGRU", (1024, 8, 4096)), ("MinGRU", (256, 2, 32768)), ("HeadedSLSTM", (256, 48, 1024)))  # 192 heads of 64
+LONG = (("MinGRU", (1024, 8, 4096)), ("MinGRU", (256, 2, 32768)), ("HeadedSLSTM", (768, 16, 1024)))
 SECONDS = 0.03 if DEVICE == "cuda" else 0.3
 
 timed = time_replayed if DEVICE == "cuda" else time_eager
@@ -69,9 +69,16 @@ def lstm_line(sizes: Sequence[int]) -> str:
 
 
 def long_line(name: str, sizes: Sequence[int]) -> str:
+    """In the settings of the specialised libraries. Their sLSTM has twelve heads."""
     step, xs, state = built(STEPS[name], *sizes)
-    step, (xs, state) = step.bfloat16(), tree_map(torch.Tensor.bfloat16, (xs, state))
-    times = [time_eager(call, SECONDS) for call in calls(ostinato.Scan(step), step, xs, state)]
+    module: torch.nn.Module = ostinato.Scan(step)
+    if name == "HeadedSLSTM":
+        module, state = (
+            ostinato.Recurrent(ostinato.cells.slstm, *sizes[:1] * 2, heads=12),
+            tuple(own[None] for own in state),
+        )
+    module, (xs, state) = module.to(DEVICE, torch.bfloat16), tree_map(torch.Tensor.bfloat16, (xs, state))
+    times = [time_eager(call, SECONDS) for call in calls(module, module, xs, state)]
     return f"{name} {sizes[0]}, batch {sizes[1]}, {sizes[2]} steps, bfloat16, eager: {pair(times)} ms"
 
 

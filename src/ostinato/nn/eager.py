@@ -13,6 +13,7 @@ from ostinato.engine.checks import ArgumentError
 from ostinato.engine.run import run, run_addressable
 from ostinato.integrations.transforms import run_transformed
 from ostinato.nn.call_cache import CALLS, remember, signature_of, with_masks
+from ostinato.nn.heads import as_heads, joined_heads
 from ostinato.nn.lowering import by_step, dense_weights, sources_of, with_mask_states, without_mask_states
 from ostinato.nn.serving import eager_schedule
 from ostinato.nn.watching import WATCHERS, show
@@ -66,6 +67,8 @@ def finish(settings: Settings, input: Any, runner: Any, found: Checked) -> tuple
     output, *states = runner(*found)
     if runner is not run_addressable and network.step.mask_probability("call"):
         states = without_mask_states(states)
+    if call.schedule.network.directions > network.directions:
+        states = joined_heads(states, isinstance(input, PackedSequence) or input.dim() == 3)
     if network.all_states:
         states = [_history_by_step(history, call) for history in states]
     if isinstance(input, PackedSequence):
@@ -109,15 +112,17 @@ def checked(
         if batch_major and (transformed or _is_cheaper_time_major(x, weights, network)):
             x, resets = x.transpose(0, 1), None if resets is None else sequences.resets.T.contiguous()  # type: ignore[union-attr]
             sequences = Sequences.padded(sequences.steps, sequences.batch, False, sequences.lengths, resets)
-    if network.dense is not network:
-        weights = dense_weights(weights, sources_of(network), x)
     if masked := network.step.mask_probability("call"):
         initial = with_mask_states(initial, (*state_shape, network.hidden_size), x, masked)
     if sequences.caller_rows is not None:
         initial = [None if state is None else state.index_select(1, sequences.caller_rows) for state in initial]
     facts = transformed, settings.is_compiled, settings.is_cell
     schedule = eager_schedule(network.dense, sequences, x, initial, weights, *facts)
-    return Checked(Call(schedule, sequences, state_shape, settings.dropout, not settings.is_cell), x, initial, weights)
+    call = Call(schedule, sequences, state_shape, settings.dropout, not settings.is_cell)
+    if network.dense is network:
+        return Checked(call, x, initial, weights)
+    found = None if transformed else as_heads(network, call, x, initial, weights)
+    return Checked(*found or (call, x, initial, dense_weights(weights, sources_of(network), x)))
 
 
 @untraced

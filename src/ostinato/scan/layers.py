@@ -15,10 +15,8 @@ from ostinato.cells.tracing import only_summed, trace
 from ostinato.scan.graph import Scope, Value, joined
 from ostinato.scan.staging import Staged
 from ostinato.spec.cycle import Access, Multiply, Pointwise
-from ostinato.spec.network import FedNetwork, Network
+from ostinato.spec.network import MAX_HEADS, FedNetwork, Network
 from ostinato.spec.step import Step
-
-MAX_HEADS = 32  # each adds arguments to a kernel
 
 
 class AsLayer(NamedTuple):

@@ -18,6 +18,7 @@ BIAS_KINDS: dict[Bias, tuple[str, ...]] = {
     "input": ("bias_ih",),
     "recurrent": ("bias_hh",),
 }
+MAX_HEADS = 32  # of a `FedNetwork`: each adds arguments to a kernel
 CELLS = {"LSTM": cells.LSTM, "GRU": cells.GRU, "RNN_TANH": cells.RNN_TANH, "RNN_RELU": cells.RNN_RELU}
 
 
