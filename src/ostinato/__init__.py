@@ -11,6 +11,7 @@ from ostinato.nn.conversion import SkippedModuleWarning, accelerate, restore
 from ostinato.nn.explain import explain
 from ostinato.nn.modules import GRU, LSTM, RNN
 from ostinato.nn.recurrent import Recurrent
+from ostinato.nn.scan import Scan
 from ostinato.phases.flat import load_flat, to_flat
 from ostinato.takeover.switch import disable, enable
 
@@ -25,6 +26,7 @@ __all__ = [
     "LSTMCell",
     "RNNCell",
     "Recurrent",
+    "Scan",
     "SkippedModuleWarning",
     "UnsupportedError",
     "accelerate",

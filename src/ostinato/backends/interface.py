@@ -11,6 +11,8 @@ from torch import Tensor
 from ostinato.backends.gemm import ColumnSum, Form, Gemm
 from ostinato.backends.masks import Dropout
 from ostinato.backends.problem import Problem
+from ostinato.errors import UnsupportedError
+from ostinato.spec.cycle import Cycle
 from ostinato.spec.layer import Layer, Precision
 from ostinato.spec.network import Network, Weights
 from ostinato.spec.sequences import Rows, Sequences, Span
@@ -54,6 +56,24 @@ class Scan(ABC):
         """Run. Backward returns [parts, directions, sum of `summed_sizes`], if there are biases or vectors."""
 
 
+class CycleArgs(NamedTuple):
+    buffers: Sequence[Tensor | None]  # None for one that is not used
+    matrices: Sequence[Tensor]
+    like: Tensor  # is on the call's device
+    steps: int
+    reverse: bool  # whether the first step has the last slots
+
+
+class CycleScan(ABC):
+    """The time loop of a `Cycle`. `str` describes it to a user."""
+
+    algorithm: ClassVar[str]  # as `ostinato.algorithm` names it
+    is_outrun: bool = False  # whether a loop of library products is predicted to be faster
+
+    @abstractmethod
+    def __call__(self, args: CycleArgs) -> None: ...
+
+
 @dataclass(frozen=True)
 class Plan:
     """How a scan is laid over a device. `str` describes it to a user."""
@@ -81,6 +101,8 @@ class Backend(ABC):
     replays: ClassVar[bool] = False  # whether `replay` can record all that it does
     resizes_replays: ClassVar[bool] = False  # whether it keeps the rule of `resizing`
     compilation_handicap: ClassVar[float] = 1.0  # how much faster a plan must be, to be worth one more compilation
+    outruns_library: ClassVar[bool] = False  # whether `multiply` is worth using in place of `torch.mm`
+    runs_fed_layers: ClassVar[bool] = False
 
     @abstractmethod
     def precision(self, dtype: torch.dtype, where: torch.device) -> Precision: ...
@@ -99,6 +121,12 @@ class Backend(ABC):
     @abstractmethod
     def drop(self, data: Tensor, dropout: Dropout, layer: int, rows: Rows | None = None) -> Tensor:
         """Mask a layer's output or its gradient, perhaps in place. Only overlapping layers give some `rows`."""
+
+    def cycle_scan(
+        self, cycle: Cycle, batch: int, precision: Precision, matrices: tuple[torch.dtype, ...]
+    ) -> CycleScan:
+        """Raises `UnsupportedError` with the reason if it has none."""
+        raise UnsupportedError("this back end runs only layers")
 
     def overlap_chunks(
         self,

@@ -63,6 +63,9 @@ _PRE_DISPATCH, _VMAP_MODE, _PYTHON_DISPATCHER = map(_find("torch._C:_parse_dispa
 _are_transforms_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 _FakeTensor = _find("torch._subclasses:FakeTensor")
 
+function_modes_off = _require("torch._C:DisableTorchFunction", "Scan")
+tree_flatten = _require("torch.utils._pytree:tree_flatten", "Scan")
+
 # Without this, the ONNX exporter takes a program only once it is decomposed.
 FunctionalMode = _find("torch._subclasses.functional_tensor:FunctionalTensorMode")
 
@@ -181,6 +184,42 @@ def is_counting_flops() -> bool:
 def is_backward_followed() -> bool:
     """By a transform, a tracer or `is_grads_batched`, which the forward pass may not have been."""
     return is_transformed() or is_symbolic(None) or _is_included(_VMAP_MODE)
+
+
+@contextmanager
+def saved_tensor_hooks_off() -> Iterator[None]:
+    """So that a checkpoint, for one, does not count what is saved."""
+    lifted = []
+    while hooks := saved_tensor_hooks(True):
+        lifted.append(torch.autograd.graph.saved_tensors_hooks(*hooks))
+        lifted[-1].__exit__()
+    try:
+        yield
+    finally:
+        for hooks in reversed(lifted):
+            hooks.__enter__()
+
+
+def written_arguments(operator: Any) -> list[int]:
+    """The positions of those that an aten overload changes in place."""
+    arguments = operator._schema.arguments
+    return [place for place, own in enumerate(arguments) if own.alias_info and own.alias_info.is_write]
+
+
+def backward_of(ctx: Any) -> Any:
+    """That of the `autograd.Function` which made this node."""
+    return ctx._forward_cls.backward
+
+
+def forward_hooks_of(module: torch.nn.Module) -> list[Any]:
+    """With those for backward, which a module's forward sets up."""
+    kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
+def global_forward_hooks() -> list[Any]:
+    modules = torch.nn.modules.module
+    return [*modules._global_forward_pre_hooks.values(), *modules._global_forward_hooks.values()]
 
 
 def forget_dispatch(operator: Any) -> None:

@@ -18,6 +18,7 @@ BIAS_KINDS: dict[Bias, tuple[str, ...]] = {
     "input": ("bias_ih",),
     "recurrent": ("bias_hh",),
 }
+MAX_HEADS = 32  # of a `FedNetwork`: each adds arguments to a kernel
 CELLS = {"LSTM": cells.LSTM, "GRU": cells.GRU, "RNN_TANH": cells.RNN_TANH, "RNN_RELU": cells.RNN_RELU}
 
 
@@ -144,3 +145,19 @@ class Network(HasStep):
         found: Any = [[None if at is None else weights[at] for at in own] for own in self._positions[layer]]
         end = 3 + len(self.step.products)
         return [Weights._make((*own[:3], tuple(own[3:end]), tuple(own[end:]))) for own in found]
+
+
+@dataclass(frozen=True)
+class FedNetwork(Network):
+    """One layer whose x is its cell's inputs, [heads, inputs, units]. The heads are independent, like directions."""
+
+    heads: int = 1
+
+    __hash__ = Network.__hash__
+
+    @cached_property
+    def directions(self) -> int:
+        return self.heads
+
+    def layer_input_size(self, layer: int) -> int:
+        return 0
