@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 import ostinato
+from ostinato.cells.operations import installed_clamps
 from ostinato.testing.accuracy import is_accurate, relative_error
 from steps import unrolled
 from support.scans import Inline, converted, example, masks, outcome, reference
@@ -192,3 +193,10 @@ def test_a_cuda_graph_reads_current_weights(name):
         parameter.data.mul_(0.5)
     graph.replay()
     torch.testing.assert_close(got, train(partial(unrolled, scan.step)), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_first_call_of_a_process_may_be_without_gradients(mode):
+    (scan, xs, state), _ = prepared("ChoGRU"), installed_clamps.cache_clear()
+    with mode(), ostinato.algorithm("simd"):
+        torch.testing.assert_close(scan(xs, state), unrolled(scan.step, xs, state))

@@ -30,11 +30,13 @@ def clamp(x: Node, min: Operand | None = None, max: Operand | None = None, *, sl
 
 
 @cache
+@torch.inference_mode(False)
+@torch.enable_grad()
 def installed_clamps() -> dict[str, Callable[..., Node]]:
     """By overload. PyTorch 2.14 changed the slope at a bound, differently for a number and a tensor."""
     rows: dict[str, Callable[..., Node]] = {}
-    for overload, bound in (("default", 0.0), ("Tensor", torch.zeros(()))):
-        x = torch.zeros((), requires_grad=True)
+    for overload, bound in (("default", 0.0), ("Tensor", torch.zeros((), device="cpu"))):
+        x = torch.zeros((), device="cpu", requires_grad=True)
         own = partial(clamp, slope_at_bound=torch.autograd.grad(x.clamp_min(bound), x)[0].item())  # type: ignore[call-overload]
         rows |= {f"clamp.{overload}": own, f"clamp_min.{overload}": own}
         rows[f"clamp_max.{overload}"] = lambda x, max, own=own: own(x, max=max)

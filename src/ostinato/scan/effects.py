@@ -66,7 +66,7 @@ class Snapshot:
 
 def _numpy_state() -> Any:
     """Of its global generator, in place. `get_state` would take 24 us."""
-    generator = numpy.random.get_bit_generator()
+    generator = numpy.random.get_bit_generator()  # type: ignore[attr-defined]
     size = MERSENNE_BYTES * isinstance(generator, numpy.random.MT19937)
     return (ctypes.c_char * size).from_address(generator.ctypes.state_address)
 

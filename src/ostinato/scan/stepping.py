@@ -74,7 +74,8 @@ def _split(parts: list[Value], step: Hoisted) -> None:
 
 def _splits(cycle: list[Value]) -> dict[Value, list[Value]]:
     """Slices that cover a tensor are made by the first of them, as one `split`, whose backward is one operation."""
-    by_source, found = defaultdict(list), {}
+    by_source = defaultdict(list)
+    found: dict[Value, list[Value]] = {}
     for value in cycle:
         if value.op == "slice" and value.args[2].step == 1:
             by_source[value.args[:2]].append(value)

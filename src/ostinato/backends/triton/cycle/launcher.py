@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
 
 import torch
 
 from ostinato.backends.interface import CycleArgs, CycleScan
+from ostinato.backends.triton.cycle.config import LanesConfig, Units
 from ostinato.backends.triton.cycle.lanes import lanes_scan
 from ostinato.backends.triton.cycle.places import CycleArguments
 from ostinato.backends.triton.cycle.plan import (
@@ -40,9 +40,14 @@ class LanesScan(CycleScan):
 
     def __init__(self, cycle: Cycle, batch: int, device: Device) -> None:
         self.batch, self.device, self.plan = batch, device, lanes_plan(cycle, batch, device)
-        self.config: Any = self.plan.config
+        assert isinstance(self.plan.config, LanesConfig)
+        self.config = self.plan.config
         ahead = min(self.config.ahead, CHUNK_AHEAD)
-        configs = self.config, *(replace(self.config, role=role, ahead=ahead) for role in ("maps", "chunks"))
+        configs = (
+            self.config,
+            replace(self.config, role="maps", ahead=ahead),
+            replace(self.config, role="chunks", ahead=ahead),
+        )
         options = {"num_warps": self.plan.warps, "num_stages": 1}
         self.whole, *self.in_chunks = (Kernel.shared(lanes_scan, own, device, **options) for own in configs)
 
@@ -53,6 +58,7 @@ class LanesScan(CycleScan):
         length, maps = chunk_length(self.plan, args.steps, self.device), None
         if (chunks := ceil_div(args.steps, length)) > 1:
             stage, states = self.config.stages[0], len(self.config.held)
+            assert isinstance(stage, Units)
             shape = chunks, 1 + states, states, self.plan.teams, stage.lines, stage.units
             maps = args.like.new_empty(shape, dtype=torch.float32)
         for kernel in self.in_chunks if chunks > 1 else [self.whole]:
