@@ -5,10 +5,10 @@ On a GPU the steps have their `SIZES`, TF32 is on, and both sides are replayed f
 """
 
 import argparse
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -17,15 +17,17 @@ import ostinato
 from measuring import DEVICE, print_table
 from ostinato.cli.bench.timing import time_eager, time_replayed
 from steps import ON_KERNELS, SIZES, STEPS, PlainLSTM, unrolled
+from turns import Call, in_turns
 
 CPU_SIZES, LSTM_SIZES = (128, 8), (256, 32, 512) if DEVICE == "cuda" else (128, 8, 512)
 LONG = (("MinGRU", (1024, 8, 4096)), ("MinGRU", (256, 2, 32768)), ("HeadedSLSTM", (768, 16, 1024)))
 SECONDS = 0.03 if DEVICE == "cuda" else 0.3
 
-timed = time_replayed if DEVICE == "cuda" else time_eager
+TIMERS = {"eager": time_eager} | ({"replayed": time_replayed} if DEVICE == "cuda" else {})
+timed = TIMERS.get("replayed", time_eager)
 
 
-def calls(run: Callable[..., Any], module: torch.nn.Module, xs: Any, state: Any) -> list[Callable[[], Any]]:
+def calls(run: Callable[..., Any], module: torch.nn.Module, xs: Any, state: Any) -> list[Call]:
     """Inference, and training with the gradients of the inputs and the parameters."""
     xs = tree_map(lambda x: x.detach().requires_grad_(x.is_floating_point()), xs)
     wanted = [tensor for tensor in (*tree_leaves(xs), *module.parameters()) if tensor.requires_grad]
@@ -40,67 +42,85 @@ def built(kind: type, hidden: int, batch: int, steps: int) -> tuple[Any, Any, An
     return step, *tree_map(lambda tensor: tensor.to(DEVICE), step.example(steps, batch))
 
 
-def race(name: str, sizes: Sequence[int], loop_steps: int) -> tuple[list[str], list[float]]:
-    """The cells of a row, and the gains of inference and training."""
+class Result(NamedTuple):
+    """A row of the table with its gains, or a line below it."""
+
+    cells: list[str]
+    gains: Sequence[float] = ()
+
+
+def race(name: str, sizes: Sequence[int], loop_steps: int) -> tuple[list[Call], Call]:
     step, xs, state = built(STEPS[name], *sizes)
     scan, short = ostinato.Scan(step), min(loop_steps, sizes[2]) if name in ON_KERNELS else sizes[2]
     loop = calls(partial(unrolled, step), step, tree_map(lambda x: x[:short], xs), state)
-    theirs, ours = [timed(call, SECONDS) * sizes[2] / short for call in loop], calls(scan, step, xs, state)
-    times = [timed(call, SECONDS) for call in ours]
-    gains = [other / own for other, own in zip(theirs, times, strict=True)]
-    eager = [pair([time_eager(call, SECONDS) for call in ours])] if DEVICE == "cuda" else []
-    return [name, ostinato.explain(scan, xs, state).algorithm, pair(theirs), pair(times), *eager, pair(gains)], gains
+    ours, algorithm = calls(scan, step, xs, state), ostinato.explain(scan, xs, state).algorithm
+
+    def measure() -> Result:
+        theirs = [timed(call, SECONDS) * sizes[2] / short for call in loop]
+        times = [timed(call, SECONDS) for call in ours]
+        gains = [other / own for other, own in zip(theirs, times, strict=True)]
+        eager = [pair([time_eager(call, SECONDS) for call in ours])] if DEVICE == "cuda" else []
+        return Result([name, algorithm, pair(theirs), pair(times), *eager, pair(gains)], gains)
+
+    return [*loop, *ours], measure
 
 
 def pair(figures: Sequence[float]) -> str:
     return " / ".join(f"{figure:.3g}" for figure in figures)
 
 
-def lstm_line(sizes: Sequence[int]) -> str:
+def lstm_race(sizes: Sequence[int]) -> tuple[list[Call], Call]:
     step, xs, state = built(PlainLSTM, *sizes)
     layer = ostinato.LSTM(sizes[0], sizes[0], device=DEVICE)
-    sides = calls(ostinato.Scan(step), step, xs, state), calls(layer, layer, xs, tuple(own[None] for own in state))
-    ways = {"eager": time_eager} | ({"replayed": time_replayed} if DEVICE == "cuda" else {})
-    ratios = (
-        f"{name} {pair([time(ours, SECONDS) / time(theirs, SECONDS) for ours, theirs in zip(*sides, strict=True)])}"
-        for name, time in ways.items()
+    ours, theirs = (
+        calls(ostinato.Scan(step), step, xs, state),
+        calls(layer, layer, xs, tuple(own[None] for own in state)),
     )
-    return f"An LSTM as a step, in units of ostinato.LSTM's time: {', '.join(ratios)}"
+
+    def ratios(time: Callable[..., float]) -> str:
+        return pair([time(own, SECONDS) / time(other, SECONDS) for own, other in zip(ours, theirs, strict=True)])
+
+    def measure() -> Result:
+        found = ", ".join(f"{name} {ratios(time)}" for name, time in TIMERS.items())
+        return Result([f"An LSTM as a step, in units of ostinato.LSTM's time: {found}"])
+
+    return [*ours, *theirs], measure
 
 
-def long_line(name: str, sizes: Sequence[int]) -> str:
+def long_race(name: str, sizes: Sequence[int]) -> tuple[list[Call], Call]:
     """In the settings of the specialised libraries. Their sLSTM has twelve heads."""
     step, xs, state = built(STEPS[name], *sizes)
     module: torch.nn.Module = ostinato.Scan(step)
     if name == "HeadedSLSTM":
-        module, state = (
-            ostinato.Recurrent(ostinato.cells.slstm, *sizes[:1] * 2, heads=12),
-            tuple(own[None] for own in state),
-        )
+        module = ostinato.Recurrent(ostinato.cells.slstm, sizes[0], sizes[0], heads=12)
+        state = tuple(own[None] for own in state)
     module, (xs, state) = module.to(DEVICE, torch.bfloat16), tree_map(torch.Tensor.bfloat16, (xs, state))
-    times = [time_eager(call, SECONDS) for call in calls(module, module, xs, state)]
-    return f"{name} {sizes[0]}, batch {sizes[1]}, {sizes[2]} steps, bfloat16, eager: {pair(times)} ms"
+    ours = calls(module, module, xs, state)
+
+    def measure() -> Result:
+        found = ", ".join(f"{way} {pair([time(call, SECONDS) for call in ours])}" for way, time in TIMERS.items())
+        return Result([f"{name} {sizes[0]}, batch {sizes[1]}, {sizes[2]} steps, bfloat16, ms: {found}"])
+
+    return ours, measure
+
+
+def usual_sizes(name: str) -> Sequence[int]:
+    return SIZES[STEPS[name]] if DEVICE == "cuda" else (*CPU_SIZES, SIZES[STEPS[name]][2])
 
 
 def main(names: Sequence[str], loop_steps: int = 2**31, sizes: Sequence[int] | None = None) -> None:
-    gains: list[list[float]] = []
-
-    def rows() -> Iterator[list[str]]:
-        for name in (name for name in names if name != "PlainLSTM"):
-            usual = SIZES[STEPS[name]] if DEVICE == "cuda" else (*CPU_SIZES, SIZES[STEPS[name]][2])
-            cells, own = race(name, sizes or usual, loop_steps)
-            gains.extend([own] * (name in ON_KERNELS))
-            yield cells
-
-    eager = ["Scan, eager"] * (DEVICE == "cuda")
-    print_table(["Inference / training", "Runs as", "Loop, ms", "Scan, ms", *eager, "Gain"], rows())
+    jobs = [partial(race, name, sizes or usual_sizes(name), loop_steps) for name in names if name != "PlainLSTM"]
+    jobs += [partial(lstm_race, sizes or LSTM_SIZES)] * ("PlainLSTM" in names)
+    jobs += [partial(long_race, name, sizes or own) for name, own in LONG if name in names and DEVICE == "cuda"]
+    print_table(
+        ["Inference / training", "Runs as", "Loop, ms", "Scan, ms", *["Scan, eager"] * (DEVICE == "cuda"), "Gain"], []
+    )
+    gains = []
+    for cells, own in in_turns(jobs):
+        print(f"| {' | '.join(cells)} |" if own else f"\n{cells[0]}", flush=True)
+        gains += [own] * (cells[0] in ON_KERNELS)
     if gains:
         print(f"\nGeometric mean: {pair([*map(geometric_mean, zip(*gains, strict=True))])}")
-    for name, own in LONG if DEVICE == "cuda" and not sizes else ():
-        if name in names:
-            print(long_line(name, own))
-    if "PlainLSTM" in names:
-        print(lstm_line(sizes or LSTM_SIZES))
 
 
 if __name__ == "__main__":
@@ -110,5 +130,4 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.names) - STEPS.keys():
         parser.error(f"there is no step {min(unknown)}")
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
     main(options.names or [*ON_KERNELS, "PlainLSTM"], options.loop_steps)

@@ -1,6 +1,7 @@
 """The scripts in benchmarks/ run, at sizes that take no time."""
 
 import re
+from functools import partial
 
 import pytest
 
@@ -11,8 +12,10 @@ import growth
 import host_time
 import jobs
 import masks
+import scan_race
 from job_models import JOBS
 from ostinato.cli.bench.workloads import Workload
+from turns import in_turns
 
 TINY = [Workload(cell="tanh", input=3, hidden=4, batch=2, steps=2)]
 SCRIPTS = {
@@ -32,6 +35,16 @@ def test_a_script_fills_its_table(name, capsys, monkeypatch):
     main()
     rows = capsys.readouterr().out.splitlines()[2:]
     assert len([figure for row in rows for figure in re.findall(r"[\d.]+", row.split("|", 2)[2])]) == count
+
+
+def test_scans_race_side_by_side_and_a_failure_costs_one_row(capsys):
+    jobs = [partial(scan_race.race, name, (4, 2, 2), 2) for name in ("LIF", "misspelt")]
+    results = in_turns(jobs, is_parallel=True)
+    cells, gains = next(results)
+    assert cells[0] == "LIF" and cells[1] != "loop" and len(gains) == 2
+    with pytest.raises(SystemExit, match="1 of 2"):
+        next(results)
+    assert "KeyError: 'misspelt'" in capsys.readouterr().err
 
 
 def test_each_column_times_the_call_that_it_names(monkeypatch):

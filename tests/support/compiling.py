@@ -2,6 +2,8 @@
 
 import re
 
+from torch.utils._pytree import tree_leaves
+
 import ostinato
 from facts import pretended
 from ostinato.engine.choice import Choice, chosen
@@ -37,10 +39,10 @@ def compile_call(target, variant, case):
     return compiled_by((CellTrial if isinstance(case, CellCase) else Trial)(case).run, target, variant.choice)
 
 
-def compile_step(target, name, hidden):
+def compile_step(target, name, sizes):
     def run(choice):
-        step, xs, state = example(name, hidden, 8, 16)
+        step, xs, state = example(name, *sizes)
         with chosen(choice):
-            ostinato.Scan(step)(xs, state)[0].sum().backward()
+            tree_leaves(ostinato.Scan(step)(xs, state))[0].sum().backward()
 
     return compiled_by(run, target, Choice("persistent"))

@@ -19,8 +19,14 @@ OPTIONS = [
     {"bias": False, "gradients": "output"},
 ]
 
-# Lanes, stages in teams, and a layer with heads.
-STEPS = [("sm_90", "LIF", 64), ("sm_90", "ChoGRU", 256), ("gfx942", "ChoGRU", 256), ("sm_90", "HeadedSLSTM", 64)]
+STEPS = [  # with the hidden size, steps and batch, and how many scans they launch
+    ("sm_90", "LIF", (64, 8, 16), 2),  # lanes
+    ("sm_90", "MinGRU", (64, 512, 2), 4),  # chunks of time
+    ("sm_90", "ChoGRU", (256, 8, 16), 2),  # stages in teams
+    ("gfx942", "ChoGRU", (256, 8, 16), 2),
+    ("sm_90", "WorldModel", (512, 2, 16), 2),  # fetched weights
+    ("sm_90", "HeadedSLSTM", (64, 8, 16), 2),  # a layer with heads
+]
 
 
 def targets_and_cases():
@@ -82,10 +88,10 @@ def compile_step_in_child(*arguments):
         raise RuntimeError(traceback.format_exc()) from None
 
 
-@pytest.mark.parametrize(("target", "name", "hidden"), STEPS)
-def test_a_users_step_compiles(compiler, target, name, hidden):
-    kernels = compiler.submit(compile_step_in_child, target, name, hidden).result()
-    assert sum(name.endswith("_scan") for name, _, _ in kernels) == 2
+@pytest.mark.parametrize(("target", "name", "sizes", "scans"), STEPS, ids=str)
+def test_a_users_step_compiles(compiler, target, name, sizes, scans):
+    kernels = compiler.submit(compile_step_in_child, target, name, sizes).result()
+    assert sum(name.endswith("_scan") for name, _, _ in kernels) == scans
     assert max(shared_bytes for _, _, shared_bytes in kernels) <= DEVICES[target].shared_bytes
 
 

@@ -17,7 +17,7 @@ class Units(Constants):
     """A pointwise stage. A line is one group of one sequence, and an item is some units of some lines."""
 
     is_product: ClassVar[bool] = False
-    is_resident: ClassVar[bool] = False
+    weights_are: ClassVar[str] = "absent"
 
     groups: int
     width: int  # of a group
@@ -27,6 +27,7 @@ class Units(Constants):
     lines: int
     units: int
     items: int  # in a tile of sequences
+    first_rank: int = 0  # the block that has item 0
     reduce: Any = reduce_in_block
     peak: Any = peak_in_block
 
@@ -46,11 +47,14 @@ class Product(ProductConfig):
     """An item is the same units of each of `gates` equal runs of one block's results."""
 
     is_product: ClassVar[bool] = True
+    first_rank: ClassVar[int] = 0
 
     multiply: Multiply
     tile: Tile
     gates: int
-    is_resident: bool
+    # In registers for all steps; loaded whole at every step, while the block waits; or loaded a piece at a time.
+    weights_are: Literal["resident", "fetched", "streamed"] = "streamed"
+    operands_at_once: bool = False  # whether all pieces of the operand are in flight together
 
     @property
     def width(self) -> int:
@@ -82,6 +86,10 @@ class CycleConfig(Constants):
     @property
     def stage_count(self) -> int:
         return len(self.stages)
+
+    @property
+    def fetches(self) -> bool:
+        return any(own.weights_are == "fetched" for own in self.stages)
 
     @property
     def cache(self) -> str:

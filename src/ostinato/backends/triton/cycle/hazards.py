@@ -61,7 +61,7 @@ def _touches(cycle: Cycle, stage: Units | Product, rows: int, team: int) -> Iter
     def touch(buffer: int, writes: bool, columns: numpy.ndarray, items: numpy.ndarray) -> Touch:
         """`items` is [rows or 1, units], and `columns` has each unit's."""
         blocks, table = (
-            numpy.broadcast_to(items % team, (rows, len(columns))),
+            numpy.broadcast_to((stage.first_rank + items) % team, (rows, len(columns))),
             numpy.full((rows, cycle.buffers[buffer].width), NOBODY),
         )
         table[:, columns] = blocks

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from math import isqrt
+from math import inf, isqrt
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ WARPS = 8
 MAX_GATES, MAX_RESULTS, MAX_SUMS = 8, 256, 8192  # of an item
 PIECE_VALUES = 12288  # of both factors, in flight at once: 48 registers of each thread
 RESIDENT_BYTES = 96 * 1024  # of a block's weights: 96 registers of each thread
+FETCHING_ROOM = 4 / 3  # times that, for its resident weights and the largest that it fetches together
 MAX_ELEMENTS = 4  # of an item's tensors in a thread, unless it must hold a whole group
 
 # Microseconds.
@@ -41,6 +42,8 @@ class Layout(NamedTuple):
     rows: int
     units: int  # of an item, in the stages where a block keeps to its own units
     team: int
+    fetches: bool = False  # whether weights that are not resident are loaded whole, while the block waits
+    spares: int = 0  # more blocks, which reduce while the others fetch
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ class CyclePlan:
                 config.linear
             )
         waits = f", {config.waits.count('team')} waits a step" * (config.producers > 1)
-        return f"triton stages: {self.teams} x {config.producers} blocks of {config.rows} rows{waits}"
+        fetching = ", fetching weights" * config.fetches
+        return f"triton stages: {self.teams} x {config.producers} blocks of {config.rows} rows{waits}{fetching}"
 
 
 def _math(device: Device) -> str:
@@ -114,11 +118,27 @@ def stages_plans(
 
 
 def layouts(cycle: Cycle, batch: int, device: Device) -> Iterator[Layout]:
+    pointwise = [own for own in cycle.stages if isinstance(own, Pointwise)]
+    for layout in _plain_layouts(cycle, batch, device):
+        yield layout
+        if cycle.products:
+            spares = layout.rows * (layout.team > 1 and not all(map(_is_by_units, pointwise)))
+            has_room = (layout.team + spares) * ceil_div(batch, layout.rows) <= device.processors
+            yield layout._replace(fetches=True, spares=spares * has_room)
+
+
+def _plain_layouts(cycle: Cycle, batch: int, device: Device) -> Iterator[Layout]:
+    widest = max(own.size for own in cycle.stages if isinstance(own, Pointwise))
+    filling = MAX_ELEMENTS * WARPS * device.warp_lanes // widest  # the rows of one item
+    if 8 < filling < min(64, batch) and filling != next_power_of_two(filling):
+        yield Layout(filling, 0, 1)
+    # As in `TritonBackend.trusts`: a wait between blocks could hang on an AMD GPU.
+    has_teams = bool(cycle.products) and device.platform != "hip"
     for rows in (8, 16, 32, 64):
         if rows == 8 or rows < 2 * batch:
             room = device.processors // ceil_div(batch, rows)
             yield Layout(rows, 0, 1)
-            for units in (16, 32, 64) if cycle.products and room > 1 else ():
+            for units in (16, 32, 64) if has_teams and room > 1 else ():
                 items = max(own.blocks * ceil_div(own.width // _gates(cycle, own), units) for own in cycle.products)
                 if items > 1:
                     yield Layout(rows, units, ceil_div(items, ceil_div(items, room)))
@@ -141,32 +161,64 @@ def _gates(cycle: Cycle, product: Multiply) -> int:
 def plan_of(
     layout: Layout, cycle: Cycle, batch: int, precision: Precision, matrices: tuple[torch.dtype, ...], device: Device
 ) -> CyclePlan:
+    threads, itemsizes = WARPS * device.warp_lanes, [own.itemsize for own in matrices]
+    precisions: list[Precision] = ["half" if size == 2 else precision for size in itemsizes]
+    products = [_product(own, layout, cycle, precisions[own.matrix], device) for own in cycle.products]
+    products = _with_weights_placed(products, itemsizes, layout, device)
     stages: list[Units | Product] = []
-    room, cost = min(RESIDENT_BYTES, device.shared_bytes // 2), 0.0
+    cost = 0.0
     for stage in cycle.stages:
         if isinstance(stage, Multiply):
-            itemsize = matrices[stage.matrix].itemsize
-            own = _product(stage, layout, cycle, "half" if itemsize == 2 else precision, device)
-            results, pieces = own.padded_gates * own.tile.units, ceil_div(stage.depth, own.piece_depth)
-            size = results * pieces * own.piece_depth * itemsize
-            if own.items <= layout.team and (held := size * (1 + (own.precision == "exact"))) <= room:
-                own, room, size = replace(own, is_resident=True), room - held, 0
-            moved = (size + 4 * layout.rows * (stage.depth + results * own.tile.splits)) / BYTES_PER_MICROSECOND
-            arithmetic = layout.rows * results * pieces * own.piece_depth / MULTIPLIES_PER_MICROSECOND[own.precision]
-            cost += ceil_div(own.items, layout.team) * (
-                ROUND_TRIP * (1 if own.is_resident else pieces) + moved + arithmetic
-            )
-            stages.append(own)
+            stages.append(own := products[stage.matrix])
+            cost += _product_microseconds(own, itemsizes[stage.matrix], layout)
         else:
-            stages.append(each := _pointwise(stage, layout, WARPS * device.warp_lanes))
-            elements, program = ceil_div(each.lines * each.units, WARPS * device.warp_lanes), stage.program
+            stages.append(each := _pointwise(stage, layout, threads))
+            elements, program = ceil_div(each.lines * each.units, threads), stage.program
             work = ROUND_TRIP + REDUCTION * len(program.rounds) + NODE * elements * len(program.body)
             cost += ceil_div(each.items, layout.team) * work
     gathers = len(cycle.products) + sum(isinstance(own, Pointwise) and not _is_by_units(own) for own in cycle.stages)
     cost += TEAM_WAIT * gathers * (layout.team > 1)
-    config = CycleConfig(cycle.buffers, tuple(stages), device.platform, _math(device), layout.rows, layout.team)
-    teams = ceil_div(batch, layout.rows)
-    return CyclePlan(config, teams, WARPS, cost * ceil_div(teams * layout.team, device.processors))
+    blocks, teams = layout.team + layout.spares, ceil_div(batch, layout.rows)
+    config = CycleConfig(cycle.buffers, tuple(stages), device.platform, _math(device), layout.rows, blocks)
+    return CyclePlan(config, teams, WARPS, cost * ceil_div(teams * blocks, device.processors))
+
+
+def _weight_values(own: Product) -> int:
+    """Of an item, with their padding."""
+    return own.padded_gates * own.tile.units * rounded_up(own.multiply.depth, own.piece_depth)
+
+
+def _with_weights_placed(
+    products: list[Product], itemsizes: list[int], layout: Layout, device: Device
+) -> list[Product]:
+    sizes = [
+        _weight_values(own) * itemsize * (1 + (own.precision == "exact")) if own.items <= layout.team else inf
+        for own, itemsize in zip(products, itemsizes, strict=True)
+    ]
+    room: float = min(RESIDENT_BYTES, device.shared_bytes // 2) * (FETCHING_ROOM if layout.fetches else 1)
+    largest_fetched = max((size for size in sizes if layout.fetches and size <= room), default=0)
+    room, placed = room - largest_fetched, []
+    for own, size in zip(products, sizes, strict=True):
+        if size <= room:
+            own, room = replace(own, weights_are="resident"), room - size
+        elif size <= largest_fetched:
+            own = replace(own, weights_are="fetched")
+        placed.append(own)
+    return placed
+
+
+def _product_microseconds(own: Product, itemsize: int, layout: Layout) -> float:
+    values, tile = _weight_values(own), own.tile
+    weights = values * itemsize / BYTES_PER_MICROSECOND
+    if own.weights_are == "streamed":
+        weights += ROUND_TRIP * (ceil_div(own.multiply.depth, own.piece_depth) - 1)
+    elif own.weights_are == "fetched":  # behind one wait, or with spares behind two; a little always shows
+        weights = max(weights / 8, weights - TEAM_WAIT * ((layout.team > 1) + (layout.spares > 0)))
+    else:
+        weights = 0.0
+    moved = 4 * layout.rows * (own.multiply.depth + own.padded_gates * tile.units * tile.splits) / BYTES_PER_MICROSECOND
+    arithmetic = tile.rows * values / MULTIPLIES_PER_MICROSECOND[own.precision]
+    return ceil_div(own.items, layout.team) * (ROUND_TRIP + weights + moved + arithmetic)
 
 
 def with_waits(plan: CyclePlan, cycle: Cycle) -> CyclePlan:
@@ -175,7 +227,8 @@ def with_waits(plan: CyclePlan, cycle: Cycle) -> CyclePlan:
 
 
 def _product(stage: Multiply, layout: Layout, cycle: Cycle, precision: Precision, device: Device) -> Product:
-    most, gates = min(MAX_RESULTS, MAX_SUMS // layout.rows), _gates(cycle, stage) if layout.team > 1 else 1
+    rows = next_power_of_two(layout.rows)
+    most, gates = min(MAX_RESULTS, MAX_SUMS // rows), _gates(cycle, stage) if layout.team > 1 else 1
     gates = gates if next_power_of_two(gates) * layout.units <= most else 1
     width = stage.width // gates
     if gates > 1 or (layout.team > 1 and stage.blocks * ceil_div(width, layout.units) <= layout.team):
@@ -184,20 +237,37 @@ def _product(stage: Multiply, layout: Layout, cycle: Cycle, precision: Precision
         units = min(most, max(16, next_power_of_two(ceil_div(stage.blocks * width, max(layout.team, stage.blocks)))))
     results = next_power_of_two(gates) * units
     # Few results cannot occupy the warps, which then split the contraction.
-    splits = WARPS if results <= 64 and results * layout.rows <= 1024 and stage.depth >= 12 * WARPS else 1
-    longest = 1 << (PIECE_VALUES // (results + layout.rows) // splits).bit_length() - 1
+    splits = WARPS if results <= 64 and results * rows <= 1024 and stage.depth >= 12 * WARPS else 1
+    longest = 1 << (PIECE_VALUES // (results + rows) // splits).bit_length() - 1
     depth = max(16, min(longest, next_power_of_two(ceil_div(stage.depth, splits))))
-    return Product(
-        precision, device.platform, stage, Tile(layout.rows, units, ceil_div(width, units), depth, splits), gates, False
-    )
+    if layout.fetches:  # all pieces are in flight together, so short ones cost little and pad less
+        shorter = (depth >> shift for shift in range(depth.bit_length() - 4))
+        depth = min(shorter, key=lambda own: rounded_up(stage.depth, own * splits))
+    tile = Tile(rows, units, ceil_div(width, units), depth, splits)
+    at_once = layout.fetches and rows * rounded_up(stage.depth, depth * splits) <= PIECE_VALUES
+    return Product(precision, device.platform, stage, tile, gates, operands_at_once=at_once)
 
 
 def _pointwise(stage: Pointwise, layout: Layout, threads: int) -> Units:
-    whole, lines = next_power_of_two(stage.size), next_power_of_two(layout.rows * stage.groups)
+    if _is_by_units(stage) and (layout.team > 1 or layout.rows == next_power_of_two(layout.rows)):
+        units = min(next_power_of_two(stage.size), layout.units or MAX_ELEMENTS * threads // layout.rows)
+        return _units(stage, layout.rows, units, layout.rows)
     if _is_by_units(stage):
-        return _units(stage, lines, min(whole, layout.units or MAX_ELEMENTS * threads // lines), layout.rows)
+        stage = _in_unpadded_groups(stage)
+    whole, lines = next_power_of_two(stage.size), next_power_of_two(layout.rows * stage.groups)
     shared = max(threads // whole, next_power_of_two(ceil_div(lines, layout.team)))
-    return _units(stage, max(1, min(lines, shared, MAX_ELEMENTS * threads // whole)), whole, layout.rows)
+    own = _units(stage, max(1, min(lines, shared, MAX_ELEMENTS * threads // whole)), whole, layout.rows)
+    return replace(own, first_rank=layout.team) if own.items <= layout.spares else own
+
+
+def _in_unpadded_groups(stage: Pointwise) -> Pointwise:
+    """The same stage, with its one group cut into several whose size is a power of two."""
+    size = stage.size & -stage.size
+    reads, writes = (
+        tuple(own._replace(group_stride=size * own.unit_stride) for own in accesses)
+        for accesses in (stage.reads, stage.writes)
+    )
+    return Pointwise(stage.size // size, size, reads, writes, stage.results)
 
 
 def loop_microseconds(cycle: Cycle, batch: int, precision: Precision, device: Device) -> float:

@@ -1,7 +1,7 @@
 """The scan of any cycle. A team of blocks takes a tile of sequences through all steps, a stage at a time.
 
-Item i of each stage is block `i % team`'s. Stages meet in global memory, and `plan.py` works out where blocks must wait
-for each other. Such a wait is an empty counted message of `persistent/exchange.py`.
+The blocks take each stage's items in turn. Stages meet in global memory, and `hazards.py` works out where blocks must
+wait for each other. Such a wait is an empty counted message of `persistent/exchange.py`.
 """
 
 from typing import NamedTuple
@@ -32,12 +32,30 @@ def _block_of(args: Fields, item: Value, STAGE: tl.constexpr) -> Value:
 
 
 @triton.jit
+def _weights_of(args: Fields, item: Value, STAGE: tl.constexpr) -> Values:
+    return product.load_by_result(_block_of(args, item, STAGE), item % STAGE.tile.blocks, STAGE)
+
+
+@triton.jit
 def _resident_weights(args: Fields, rank: Value, STAGE: tl.constexpr) -> Values:
     weights = (rank,)  # a stand-in
-    if STAGE.is_resident:
-        item = tl.minimum(rank, STAGE.items - 1)
-        weights = product.load_by_result(_block_of(args, item, STAGE), item % STAGE.tile.blocks, STAGE)
+    if STAGE.weights_are == "resident":
+        weights = _weights_of(args, tl.minimum(rank, STAGE.items - 1), STAGE)
     return weights
+
+
+@triton.jit
+def _held_sums(weights: Values, rows: Value, has_row: Value, STAGE: tl.constexpr) -> Value:
+    """Each product has a barrier, and no load moves across one."""
+    AT_ONCE: tl.constexpr = len(weights) if STAGE.operands_at_once else 1
+    sums = product.no_sums(STAGE)
+    for start in tl.static_range(0, len(weights), AT_ONCE):
+        operands = ()
+        for piece in tl.static_range(start, start + AT_ONCE):
+            operands += (product.operand_piece(rows, has_row, piece * STAGE.piece_depth, STAGE.operand, STAGE),)
+        for offset in tl.static_range(AT_ONCE):
+            sums = product.add_product(sums, weights[start + offset], operands[offset], STAGE)
+    return sums
 
 
 @triton.jit
@@ -45,22 +63,14 @@ def _multiply(
     args: Fields, step: Value, first: Value, item: Value, weights: Values, STAGE: tl.constexpr, CONFIG: tl.constexpr
 ) -> None:
     MULTIPLY: tl.constexpr = STAGE.multiply
-    sequence, block, chunk = (
-        first + tl.arange(0, CONFIG.rows)[:, None],
-        item // STAGE.tile.blocks,
-        item % STAGE.tile.blocks,
-    )
-    rows, has_row = (
-        places.rows_of(args, step, sequence, MULTIPLY.operand, CONFIG) + block * MULTIPLY.depth,
-        sequence < args.batch,
-    )
-    if STAGE.is_resident:
-        sums = product.no_sums(STAGE)
-        for piece in tl.static_range(len(weights)):
-            operand = product.operand_piece(rows, has_row, piece * STAGE.piece_depth, STAGE.operand, STAGE)
-            sums = product.add_product(sums, weights[piece], operand, STAGE)
-    else:
+    sequence = first + tl.arange(0, STAGE.tile.rows)[:, None]
+    block, chunk = item // STAGE.tile.blocks, item % STAGE.tile.blocks
+    rows = places.rows_of(args, step, sequence, MULTIPLY.operand, CONFIG) + block * MULTIPLY.depth
+    has_row = sequence < tl.minimum(first + CONFIG.rows, args.batch)
+    if STAGE.weights_are == "streamed":
         sums = product.streamed_sums(_block_of(args, item, STAGE), chunk, rows, has_row, False, STAGE)
+    else:
+        sums = _held_sums(weights, rows, has_row, STAGE)
     if STAGE.tile.splits > 1:
         sums = tl.sum(sums, 0)
     result = tl.arange(0, STAGE.padded_gates * STAGE.tile.units)[None, :]
@@ -86,16 +96,47 @@ def _pointwise(
 
 
 @triton.jit
+def _wait(args: Fields, where: TileIndex, number: Value, WAIT: tl.constexpr, CONFIG: tl.constexpr) -> None:
+    if WAIT == "team":
+        exchange.await_message(args.counters, where, number, CONFIG)
+    elif WAIT == "block":
+        tl.debug_barrier()
+
+
+@triton.jit
 def _run_stage(
-    args: Fields, step: Value, first: Value, rank: Value, weights: Values, STAGE: tl.constexpr, CONFIG: tl.constexpr
+    args: Fields,
+    step: Value,
+    first: Value,
+    where: TileIndex,
+    waits: Value,
+    weights: Values,
+    WAIT: tl.constexpr,
+    STAGE: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    item = rank
-    while item < STAGE.items:
-        if STAGE.is_product:
-            _multiply(args, step, first, item, weights, STAGE, CONFIG)
+    item = tl.program_id(0) % CONFIG.producers
+    if CONFIG.fetches:  # a zero that hides the addresses from hoisting, which would spill them
+        item, first = item + (step >> 31), first + (step >> 31)
+    if STAGE.first_rank > 0:
+        item = (item + (CONFIG.producers - STAGE.first_rank)) % CONFIG.producers
+    if WAIT == "team":
+        exchange.finish_message(args.counters, where, CONFIG)
+    if STAGE.weights_are == "fetched":
+        if item < STAGE.items:
+            fetched = _weights_of(args, item, STAGE)
+            _wait(args, where, waits, WAIT, CONFIG)
+            _multiply(args, step, first, item, fetched, STAGE, CONFIG)
         else:
-            _pointwise(args, step, first, item, STAGE, CONFIG)
-        item += CONFIG.producers
+            _wait(args, where, waits, WAIT, CONFIG)
+    else:
+        _wait(args, where, waits, WAIT, CONFIG)
+        while item < STAGE.items:
+            if STAGE.is_product:
+                _multiply(args, step, first, item, weights, STAGE, CONFIG)
+            else:
+                _pointwise(args, step, first, item, STAGE, CONFIG)
+            item += CONFIG.producers
 
 
 @triton.jit
@@ -111,14 +152,20 @@ def stages_scan(args: Fields, part: Part, CONFIG: tl.constexpr) -> None:
             for index in tl.static_range(CONFIG.stage_count):
                 if CONFIG.platform == "interpreter":
                     if (part.first_stage <= index) & (index < part.stop_stage):
-                        _run_stage(args, step, first, rank, weights[index], CONFIG.stages[index], CONFIG)
+                        _run_stage(args, step, first, where, waits, weights[index], "", CONFIG.stages[index], CONFIG)
                 else:
+                    _run_stage(
+                        args,
+                        step,
+                        first,
+                        where,
+                        waits,
+                        weights[index],
+                        CONFIG.waits[index],
+                        CONFIG.stages[index],
+                        CONFIG,
+                    )
                     if CONFIG.waits[index] == "team":
-                        exchange.finish_message(args.counters, where, CONFIG)
-                        exchange.await_message(args.counters, where, waits, CONFIG)
                         waits += 1
-                    elif CONFIG.waits[index] == "block":
-                        tl.debug_barrier()
-                    _run_stage(args, step, first, rank, weights[index], CONFIG.stages[index], CONFIG)
             step += 1
         first += tl.num_programs(0) // CONFIG.producers * CONFIG.rows
