@@ -200,3 +200,34 @@ def test_the_first_call_of_a_process_may_be_without_gradients(mode):
     (scan, xs, state), _ = prepared("ChoGRU"), installed_clamps.cache_clear()
     with mode(), ostinato.algorithm("simd"):
         torch.testing.assert_close(scan(xs, state), unrolled(scan.step, xs, state))
+
+
+@pytest.mark.parametrize("name", ["MinGRU", "ChoGRU"])
+def test_the_outputs_may_be_changed_in_place(name):
+    scan, xs, state = prepared(name)
+    runs = scan, partial(unrolled, scan.step)
+    torch.testing.assert_close(*(outcome(lambda *own, run=run: run(*own)[0].relu_(), scan, xs, state) for run in runs))
+
+
+@pytest.mark.parametrize("algorithm", ["simd", "loop"])
+def test_the_state_may_come_back_in_other_containers_and_an_output_may_be_none(algorithm):
+    def step(self, x, state):
+        (a, b), c = state["pair"], state["c"]
+        return (None, a), {"c": c + a, "pair": [(a + x).tanh(), b * a]}
+
+    xs, (a, b, c), lengths = torch.randn(4, 3, 2), torch.randn(3, 3, 2), torch.tensor([4, 4, 4])
+    want = unrolled(lambda *own: (lambda y, state: (y[1], state))(*step(None, *own)), xs, {"pair": (a, b), "c": c})
+    for options in ({}, {"lengths": lengths, "resets": torch.zeros(4, 3, dtype=torch.bool)}):
+        with ostinato.algorithm(algorithm):
+            (nothing, ys), state = ostinato.Scan(Inline(step))(xs, {"pair": (a, b), "c": c}, **options)
+        assert nothing is None and list(state) == ["c", "pair"] and type(state["pair"]) is list
+        torch.testing.assert_close((ys, state), want)
+
+
+def test_a_step_that_depends_on_the_order_of_keys_runs_as_a_loop():
+    def step(self, x, state):
+        first, second = state.values()
+        return first, {"b": first + x, "a": second * 2}
+
+    xs, state = torch.randn(4, 3, 2), {"a": torch.randn(3, 2), "b": torch.randn(3, 2)}
+    torch.testing.assert_close(ostinato.Scan(Inline(step))(xs, state), unrolled(Inline(step), xs, state))

@@ -1,7 +1,9 @@
 """What a step's Python may do, and that no change to it goes unseen."""
 
+import itertools
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -131,6 +133,13 @@ SPELLINGS = {
     "in place, no_grad and data": inline(filled),
     "GRUCell": inline(lambda self, x, h: self.cell(x, h), cell=nn.GRUCell(6, 6)),
     "RNNCell": inline(lambda self, x, h: self.cell(x, h), cell=nn.RNNCell(6, 6, False, "relu")),
+    "our own cell": inline(lambda self, x, h: self.cell(x, h), cell=ostinato.GRUCell(6, 6)),
+    "a layer for one step": inline(lambda self, x, h: self.rnn(x[None], h[None])[1][0], rnn=ostinato.GRU(6, 6)),
+    "a stack for one step": inline(
+        lambda self, x, h: self.rnn(x[:, None], (torch.stack([h, -h]), torch.stack([h, x])))[0][:, 0],
+        rnn=nn.LSTM(6, 6, 2, batch_first=True),
+    ),
+    "GroupNorm": inline(lambda self, x, h: self.norm(self.linear(h) + x), norm=nn.GroupNorm(2, 6)),
     "a gate for each Linear": inline(
         lambda self, x, h: (self.a(x) + self.linear(h)).sigmoid() * (self.b(x) + self.c(h)).tanh(),
         **{name: nn.Linear(6, 6) for name in "abc"},
@@ -219,6 +228,76 @@ def test_state_in_the_module_runs_as_a_loop_and_tracing_leaves_no_mark():
         never = torch.zeros(4, 3, dtype=torch.bool)
         for options in ({}, {"resets": never}):
             torch.testing.assert_close(ostinato.Scan(make())(xs, h, **options), unrolled(make(), xs, h))
+
+
+def after(count, x, h):
+    """Two trials would take the same branch."""
+    return h + x if count < 3 else h - x
+
+
+def in_a_closure():
+    count = 0
+
+    def step(self, x, h):
+        nonlocal count
+        return after(count := count + 1, x, h)
+
+    return inline(step)
+
+
+def in_a_global():
+    def step(self, x, h):
+        GLOBAL["count"] += 1
+        return after(GLOBAL["count"], x, h)
+
+    GLOBAL["count"] = 0
+    return inline(step)
+
+
+def in_a_helper():
+    def step(self, x, h):
+        self.helpers[0].count += 1
+        return after(self.helpers[0].count, x, h)
+
+    return inline(step, helpers=(SimpleNamespace(count=0),))
+
+
+def in_a_class():
+    class Counter:
+        count = 0
+
+    def step(self, x, h):
+        Counter.count += 1
+        return after(Counter.count, x, h)
+
+    return inline(step)
+
+
+def in_an_iterator():
+    return inline(lambda self, x, h: after(next(self.counts), x, h), counts=itertools.count())
+
+
+def in_a_generator(kind):
+    return inline(lambda self, x, h: h + x if self.source.random() < 0.9 else h, source=kind(0))
+
+
+GENERATORS = [
+    partial(in_a_generator, own) for own in (random.Random, numpy.random.default_rng, numpy.random.RandomState)
+]
+
+
+@pytest.mark.parametrize("make", [in_a_closure, in_a_global, in_a_helper, in_a_class, in_an_iterator, *GENERATORS])
+def test_state_beyond_the_module_runs_as_a_loop(make):
+    xs, h = tensors(30)
+    torch.testing.assert_close(ostinato.Scan(make())(xs, h), unrolled(make(), xs, h))
+
+
+def test_a_hard_gumbel_softmax_has_the_loops_draws_and_gradients():
+    step, results = inline(lambda self, x, h: F.gumbel_softmax(self.linear(h) + x, 0.7, hard=True)), []
+    for run in (ostinato.Scan(step), partial(unrolled, step)):
+        with ostinato.algorithm("simd"):
+            results.append(outcome(run, step, *tensors()))
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("source", [random, numpy.random])

@@ -23,7 +23,9 @@ def _marked(function: Any, with_callees: bool) -> Any:
     except (AttributeError, TypeError):  # these names are private, and have changed
         return torch.compiler.disable(function, recursive=with_callees)
     function._torchdynamo_disable = True
-    function._torchdynamo_disable_msg = "ostinato runs packed sequences and torch.func transforms outside the graph"
+    function._torchdynamo_disable_msg = (
+        "ostinato runs Scan, packed sequences and torch.func transforms outside the graph"
+    )
     return function
 
 

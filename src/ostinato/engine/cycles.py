@@ -95,6 +95,9 @@ class _Cycle(torch.autograd.Function):
     def forward(ctx: Any, call: CycleCall, *tensors: Tensor) -> Tensors:
         results, buffers = _forward(call, cycle := call.forward_cycle(trains=True), tensors)
         made = [buffers[number] for number in sorted(cycle.read.difference(call.inputs))]
+        # Like those of a loop, the outputs may be changed in place.
+        saved = {own.untyped_storage() for own in made}
+        results = tuple(own.clone() if own.untyped_storage() in saved else own for own in results)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*pinned(tensors), *made)
         ctx.call, ctx.forms = call, forms_of((*results, *tensors, *made))

@@ -22,7 +22,7 @@ from ostinato.errors import UnsupportedError
 from ostinato.integrations.operators import checked
 from ostinato.integrations.time_loop import over_time
 from ostinato.spec.network import Weights
-from ostinato.spec.sequences import Sequences
+from ostinato.spec.sequences import Sequences, restarts_of
 
 # (call, layer, x, initial states, weights) -> [y, *final states or histories]. The data is [steps, batch, width], and
 # a state is [directions, batch, width].
@@ -85,15 +85,6 @@ def _is_active(sequences: Sequences, where: torch.device) -> Tensor:
     return torch.arange(sequences.steps, device=where)[:, None, None] < sequences.lengths[:, None]
 
 
-def _restarts(sequences: Sequences, is_reversed: bool) -> Tensor | None:
-    """Where the states are zeroed before the step. A slice of `steps - 1` would put a bound on the length."""
-    if sequences.resets is None:
-        return None
-    marked = torch.arange(sequences.steps, device=sequences.resets.device) + int(is_reversed)
-    is_inside = marked[:, None] < (sequences.steps if sequences.lengths is None else sequences.lengths)
-    return (sequences.resets.index_select(0, marked.where(marked < sequences.steps, 0)) & is_inside)[..., None]
-
-
 def looped_layer(
     call: Call, index: int, x: Tensor, states: list[Tensor], weights: list[Weights], unroll: bool = False
 ) -> list[Tensor]:
@@ -108,7 +99,9 @@ def looped_layer(
         if mask is not None:
             products = torch.cat([products, mask[:, direction].to(loop.dtype)], 1)
         active = None if sequences.lengths is None else _is_active(sequences, x.device)
-        by_step = products.unflatten(0, x.shape[:2]), active, _restarts(sequences, is_reversed)
+        resets = sequences.resets
+        restarts = None if resets is None else restarts_of(resets, sequences.lengths, is_reversed)[..., None]
+        by_step = products.unflatten(0, x.shape[:2]), active, restarts
         entering = tuple(state[direction].to(loop.dtype) for state in states)
         own = own._replace(input_matrix=None, input_bias=None)
         passes.append(over_time(partial(_step, loop, kept), entering, by_step, own, is_reversed, unroll))

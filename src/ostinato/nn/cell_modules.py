@@ -17,6 +17,7 @@ from ostinato.nn import eager
 from ostinato.nn.eager import Settings
 from ostinato.nn.serving import as_fx_leaf, current_weights, leaves_step_to_pytorch, traced_form
 from ostinato.nn.shortcuts import add_shortcut, compact, run_shortcut
+from ostinato.scan.tracing import is_step_followed
 from ostinato.spec.network import BIAS_KINDS
 from ostinato.spec.options import checked_bias
 from ostinato.spec.storage import NO_OPTIONS, network_with
@@ -43,7 +44,8 @@ class CellModule(nn.RNNCellBase):
                 return self._run_in_torch(input, hx)
         elif type(input) is Tensor:
             find = self._parameters.get
-            if leaves_step_to_pytorch(input, find("weight_ih"), find("weight_hh")) and self._is_torchs_call(hx):
+            is_left = is_step_followed() or leaves_step_to_pytorch(input, find("weight_ih"), find("weight_hh"))
+            if is_left and self._is_torchs_call(hx):
                 return self._run_in_torch(input, hx)
             if found := run_shortcut(self._parameters, self._network_arguments(), input := compact(input), hx):
                 return tuple(found[1]) if len(found[1]) > 1 else found[1][0]

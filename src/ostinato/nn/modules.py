@@ -20,6 +20,7 @@ from ostinato.nn.lowering import by_step, dense_weights, with_mask_states, witho
 from ostinato.nn.serving import as_fx_leaf, current_weights, traced_form
 from ostinato.nn.shortcuts import add_shortcut, compact, run_shortcut
 from ostinato.nn.stack import StackModule
+from ostinato.scan.tracing import is_step_followed
 
 
 class SequenceModule(StackModule):
@@ -42,6 +43,8 @@ class SequenceModule(StackModule):
         """
         is_plain = lengths is None and resets is None and not return_all_states
         if is_plain and not is_compiling() and type(input) is Tensor:
+            if is_step_followed() and not self._extension():
+                return super().forward(input, hx)
             input = compact(input)
             if found := run_shortcut(self._parameters, self._settings(), input, hx):
                 return eager.as_in_torch(found[0]) if self.batch_first else found[0], self._pack_states(found[1])

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ostinato.compat.internals import tree_flatten
 from ostinato.engine.checks import ArgumentError, checked_masks
 from ostinato.scan.tracing import Subject
+from ostinato.spec.sequences import restarts_of
 
 
 class Arguments(NamedTuple):
@@ -28,12 +29,9 @@ class Arguments(NamedTuple):
             return None
         return torch.arange(self.steps, device=self.lengths.device)[:, None] < self.lengths
 
-    def restarts(self, active: Tensor | None) -> Tensor | None:
-        """Where the states are zeroed before the step. In reverse, a sequence starts at the step before a mark."""
-        if self.resets is None:
-            return None
-        marked = self.resets if active is None else self.resets & active
-        return torch.cat([marked[1:], torch.zeros_like(marked[:1])]) if self.reverse else marked
+    @property
+    def restarts(self) -> Tensor | None:
+        return None if self.resets is None else restarts_of(self.resets, self.lengths, self.reverse)
 
 
 def checked(
@@ -77,11 +75,7 @@ def zeroed(tensor: Tensor, keeps: Tensor) -> Tensor:
 
 def with_plain_padding(tensor: Tensor, active: Tensor) -> Tensor:
     """The padding may hold anything, and a slope may be infinite at zeros. So it repeats a step that counts."""
-    stand_in = (
-        tensor[0]
-        .detach()
-        .index_select(
-            0, torch.where(active[0], torch.arange(len(active[0]), device=active.device), active[0].int().argmax())
-        )
-    )
-    return torch.where(by_row(active, tensor), tensor, zeroed(stand_in, active[0].any().expand(len(stand_in))))
+    starts = active[0]
+    rows = torch.where(starts, torch.arange(starts.shape[0], device=active.device), starts.int().argmax())
+    stand_in = zeroed(tensor[0].detach().index_select(0, rows), starts.any().expand_as(starts))
+    return torch.where(by_row(active, tensor), tensor, stand_in)

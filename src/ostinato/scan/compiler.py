@@ -53,12 +53,15 @@ class Prepared(NamedTuple):
         call, trace, device = self.call, self.trace, self.call.inputs[0].device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), autocast_off():
             outputs, states = self.program.run(call, self.outside)
-        count = trace.output_layout.num_leaves
+        count = trace.output_layout.num_leaves - len(trace.blanks)
         for (module, name), output in zip(trace.attributes, outputs[count:], strict=True):
             setattr(call.subject.modules[module], name, output[0 if call.reverse else -1])
         for own in self.assigned:
             setattr(call.subject.modules[own.module], own.name, own.tensor)
-        return trace.output_layout.unflatten(outputs[:count]), call.subject.state_layout.unflatten(states)
+        ys: list[Any] = outputs[:count]
+        for place in trace.blanks:
+            ys.insert(place, None)
+        return trace.output_layout.unflatten(ys), trace.later(call.subject).state_of(states)
 
 
 class Compiler:
@@ -121,7 +124,7 @@ class Compiler:
             if len(known) == MAX_TRACES:
                 raise Obstacle(f"the step has changed {MAX_TRACES} times; keep a number that changes in a buffer")
             known.append(traced := Traced(trace(call.subject, [own[0] for own in call.inputs], call.states)))
-            if not (found := traced.trace.rehearse(call.subject)):
+            if not (found := traced.trace.rehearse(traced.trace.later(call.subject))):
                 raise Obstacle("the step does not do the same at every step")
         except Obstacle as obstacle:
             self._known[signature] = Obstacle(str(obstacle))

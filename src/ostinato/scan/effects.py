@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from ostinato.compat.internals import forward_hooks_of, global_forward_hooks
 from ostinato.scan.graph import Obstacle
+from ostinato.scan.surroundings import OF_EVERY_MODULE, Surroundings
 
 MERSENNE_BYTES = 4 * 625  # its words, and its position among them
-BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers", "_parameters"}
+BOOKKEEPING = OF_EVERY_MODULE - {"_buffers", "_parameters"}
 
 
 class Assignment(NamedTuple):
@@ -30,9 +31,14 @@ def refuse_hooks(modules: list[nn.Module]) -> None:
 
 
 class Snapshot:
-    """Of the modules' attributes, of the lists and dictionaries among them, and of Python's random generators."""
+    """Of the modules' attributes, of the lists and dictionaries among them, and of Python's random generators.
 
-    def __init__(self, modules: list[nn.Module]) -> None:
+    A thorough one has all else that the step can reach. That takes too long for every call.
+    """
+
+    def __init__(self, modules: list[nn.Module], is_thorough: bool) -> None:
+        self.surroundings = Surroundings(modules) if is_thorough else None
+        self.iterator = self.surroundings.iterator if self.surroundings else ""
         self.draws = random.getstate(), _numpy_state().raw
         self.containers: list[tuple[int, str, Any, Any]] = []
         for place, module in enumerate(modules):
@@ -61,6 +67,8 @@ class Snapshot:
                     obstacle = Obstacle(f"the step changes its attribute {key!r}")
             now.clear()
             (now.extend if is_list else now.update)(before)
+        if self.surroundings and (name := self.surroundings.restore()):
+            obstacle = obstacle or Obstacle(f"the step changes {name!r} in Python")
         return obstacle or assigned
 
 

@@ -55,7 +55,7 @@ class Program:
         graph, core, active, states = self.graph, self.core, call.active, list(call.states)
         is_filled = active is not None and self.reads_padding
         inputs = [with_plain_padding(own, active) for own in call.inputs] if is_filled else call.inputs  # type: ignore[arg-type]
-        masks: list[Any] = [active, call.restarts(active)] if core.reads_masks else []
+        masks: list[Any] = [active, call.restarts] if core.reads_masks else []
         hoisted = Hoisted(
             {"input": [*inputs, *masks], "carried": states, "outside": outside},
             call.steps,

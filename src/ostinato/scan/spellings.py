@@ -18,6 +18,24 @@ def _cell(cell: Cell, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: 
     return new if cell.states > 1 else new[0]
 
 
+def _layers(original: Callable[..., Any], cell: Cell, *arguments: Any) -> Any:
+    """A `torch.nn` stack that is called for one step."""
+    input, hx, weights, has_biases, count, dropout, training, is_bidirectional, batch_first = arguments
+    if isinstance(has_biases, list | tuple):  # packed input, whose arguments lie one later
+        return original(*arguments)
+    each, time = 4 if has_biases else 2, int(batch_first)
+    if is_bidirectional or input.shape[time] != 1 or len(weights) != each * count:
+        return original(*arguments)
+    x, finals = input.squeeze(time), []
+    for layer in range(count):
+        x = _dropout(x, dropout, training) if layer else x
+        state = [own[layer] for own in hx] if cell.states > 1 else hx[layer]
+        new = _cell(cell, x, state, *weights[layer * each : (layer + 1) * each])
+        finals.append(new if cell.states > 1 else (new,))
+        x = finals[-1][0]
+    return x.unsqueeze(time), *(torch.stack(own) for own in zip(*finals, strict=True))
+
+
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True) -> Tensor:
     if not (training and train and p):
         return input
@@ -48,6 +66,23 @@ def _batch_norm(
     return (input * scale.view(shape) + shift.view(shape)).to(input.dtype)
 
 
+def _group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    if input.dim() != 2:
+        return functional.group_norm(input, num_groups, weight, bias, eps)
+    groups = input.unflatten(1, (num_groups, -1))
+    x = functional.layer_norm(groups, groups.shape[2:], eps=eps).flatten(1)
+    x = x if weight is None else x * weight.to(x.dtype)
+    return x if bias is None else x + bias.to(x.dtype)
+
+
+def _gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
+    soft = ((logits - torch.ones_like(logits).exponential_().log()) / tau).softmax(dim)
+    if not hard:
+        return soft
+    places = torch.arange(soft.shape[dim], device=soft.device).view(-1, *[1] * (soft.dim() - 1 - dim % soft.dim()))
+    return (places == soft.argmax(dim, keepdim=True)).to(soft.dtype) - soft.detach() + soft
+
+
 def _glu(input: Tensor, dim: int = -1) -> Tensor:
     value, gate = input.chunk(2, dim)
     return value * gate.sigmoid()
@@ -58,8 +93,14 @@ SPELLINGS: dict[Any, Callable[..., Any]] = {
     torch.gru_cell: partial(_cell, GRU),
     torch.rnn_tanh_cell: partial(_cell, RNN_TANH),
     torch.rnn_relu_cell: partial(_cell, RNN_RELU),
+    torch.lstm: partial(_layers, torch.lstm, LSTM),
+    torch.gru: partial(_layers, torch.gru, GRU),
+    torch.rnn_tanh: partial(_layers, torch.rnn_tanh, RNN_TANH),
+    torch.rnn_relu: partial(_layers, torch.rnn_relu, RNN_RELU),
     **dict.fromkeys((functional.dropout, torch.dropout), _dropout),
     **dict.fromkeys((functional.rms_norm, torch.rms_norm), _rms_norm),
     functional.batch_norm: _batch_norm,
+    functional.group_norm: _group_norm,
+    functional.gumbel_softmax: _gumbel_softmax,
     functional.glu: _glu,
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,9 +13,13 @@ from ostinato.compat.forking import DISPATCH_MODE_LOCK
 from ostinato.compat.internals import saved_tensor_hooks_off, tree_flatten
 from ostinato.scan.effects import Assignment, Snapshot
 from ostinato.scan.graph import Obstacle, Value, rewritten
+from ostinato.scan.nesting import leaves_in, nested_like, skeleton
 from ostinato.scan.recorder import Recorder
 from ostinato.scan.script import Follower, Line, Rehearsal, Writer
 from ostinato.scan.surrogates import Backward, run_backwards, with_surrogates
+
+_is_followed = ContextVar("ostinato_step", default=False)
+is_step_followed = _is_followed.get  # our own modules then spell themselves as PyTorch's do
 
 
 class Subject(NamedTuple):
@@ -24,11 +29,18 @@ class Subject(NamedTuple):
     modules: list[nn.Module]
     input_layout: Any
     state_layout: Any
+    nesting: Any = None  # a model for the state, if the step gets it in other containers
+
+    def state_of(self, leaves: list[Any]) -> Any:
+        state = self.state_layout.unflatten(leaves)
+        return state if self.nesting is None else nested_like(state, self.nesting)
 
 
 class Run(NamedTuple):
     outputs: list[Tensor]
     output_layout: Any
+    blanks: list[int]  # the leaves of y that are None
+    nesting: Any  # a model of the state that it returns, if that has other containers
     states: list[Tensor]
     assigned: list[Assignment]
     backwards: list[Backward]
@@ -45,10 +57,16 @@ class Graph(NamedTuple):
 class Trace:
     graph: Graph
     output_layout: Any
+    blanks: list[int]
+    nesting: Any
     attributes: list[tuple[int, str]]  # of the last outputs: a module's place, and a name
     lines: list[Line]
     stand_ins: list[Tensor]
     ending: Any
+
+    def later(self, subject: Subject) -> Subject:
+        """As it is from the second step on."""
+        return subject if self.nesting is None else subject._replace(nesting=self.nesting)
 
     def rehearse(self, subject: Subject) -> tuple[list[Tensor], list[Assignment]] | None:
         """If the step still does the same: the tensors from outside, and those of them that it assigns."""
@@ -64,17 +82,18 @@ class Trace:
 
 
 def run_once(subject: Subject, follower: Follower) -> Run:
-    inputs, snapshot = subject.input_layout.num_leaves, Snapshot(subject.modules)
-    x, state = (
-        subject.input_layout.unflatten(follower.own[:inputs]),
-        subject.state_layout.unflatten(follower.own[inputs:]),
-    )
+    inputs, snapshot = subject.input_layout.num_leaves, Snapshot(subject.modules, not isinstance(follower, Rehearsal))
+    if snapshot.iterator:
+        raise Obstacle(f"the step may advance the iterator {snapshot.iterator!r}")
+    x, state = subject.input_layout.unflatten(follower.own[:inputs]), subject.state_of(follower.own[inputs:])
+    token = _is_followed.set(True)
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()), saved_tensor_hooks_off():
             with follower:
                 result = subject.step(x, state)
             backwards = run_backwards(follower)
     finally:
+        _is_followed.reset(token)
         assigned = snapshot.restore()
     if follower.failure:
         raise follower.failure
@@ -83,7 +102,9 @@ def run_once(subject: Subject, follower: Follower) -> Run:
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise Obstacle("the step does not return a pair")
     (outputs, output_layout), (states, state_layout) = map(tree_flatten, result)
-    if state_layout != subject.state_layout:
+    blanks, outputs = [at for at, own in enumerate(outputs) if own is None], [own for own in outputs if own is not None]
+    nesting = None if state_layout == subject.state_layout else skeleton(state_layout)
+    if nesting is not None and (states := leaves_in(subject.state_layout, result[1])) is None:
         raise Obstacle("the state that the step returns is nested differently from the one that it gets")
     if not all(isinstance(own, Tensor) for own in (*outputs, *states)):
         raise Obstacle("the step returns something other than tensors")
@@ -91,8 +112,8 @@ def run_once(subject: Subject, follower: Follower) -> Run:
         if follower.numbers.get(id(own.before), 0) < 0:
             raise Obstacle(f"the step keeps state in its attribute {own.name!r}")
     marks = [(own.module, own.name, own.tensor) for own in assigned], [own[1:] for own in backwards]
-    ending = output_layout, follower.described((outputs, states, marks))
-    return Run(outputs, output_layout, states, assigned, backwards, ending)
+    ending = output_layout, blanks, state_layout, follower.described((outputs, states, marks))
+    return Run(outputs, output_layout, blanks, nesting, states, assigned, backwards, ending)
 
 
 @contextmanager
@@ -134,7 +155,7 @@ def trace(subject: Subject, inputs: list[Tensor], states: list[Tensor]) -> Trace
     results = rewritten(results, lambda old, new: replace(new, op="carried") if old in kept else new)
     graph = Graph(results[len(states) :], [entering[at] for at in changed], [results[at] for at in changed])
     attributes = [(own.module, own.name) for own in assigned]
-    return Trace(graph, run.output_layout, attributes, writer.lines, stand_ins, run.ending)
+    return Trace(graph, run.output_layout, run.blanks, run.nesting, attributes, writer.lines, stand_ins, run.ending)
 
 
 def _leaf(tensor: Tensor, requires_grad: bool) -> Tensor:

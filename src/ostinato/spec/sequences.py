@@ -97,6 +97,16 @@ class Sequences(NamedTuple):
         return mask.reshape(-1, 1)
 
 
+def restarts_of(resets: Tensor, lengths: Tensor | None, is_reversed: bool) -> Tensor:
+    """Where the states are zeroed before the step, [steps, batch]. In reverse, that is the step before a mark."""
+    if lengths is None and not is_reversed:
+        return resets
+    steps = resets.shape[0]  # a slice of `steps - 1` would put a bound on an exported length
+    marked = torch.arange(steps, device=resets.device) + int(is_reversed)
+    is_inside = marked[:, None] < (steps if lengths is None else lengths)
+    return resets.index_select(0, marked.where(marked < steps, 0)) & is_inside
+
+
 def send_to(values: Tensor, device: torch.device) -> Tensor:
     """Copy a CPU tensor to a device without waiting for it. Pinned memory makes that legal in a graph capture."""
     return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
