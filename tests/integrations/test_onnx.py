@@ -4,29 +4,18 @@ import contextlib
 import io
 
 import onnx
-import onnxruntime
 import pytest
 import torch
 from torch import nn
 
 import ostinato
 from ostinato.cells.primitives import PRIMITIVES
+from support.exports import loaded
 from support.models import DEVICE, HIDDEN, assert_close, draw, draw_masks, dynamic_shapes, stepper, tagger
 
 
 def export(model, inputs, shapes=None):
-    """The nodes that run over time, and a function that runs the graph."""
     return loaded(torch.onnx.export(model, (), kwargs=inputs, dynamic_shapes=shapes, verbose=False).model_proto)
-
-
-def loaded(proto):
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
-
-    def run(*inputs):
-        arrays = {own.name: t.detach().cpu().numpy() for own, t in zip(session.get_inputs(), inputs, strict=True)}
-        return [torch.from_numpy(output) for output in session.run(None, arrays)]
-
-    return [node.op_type for node in proto.graph.node if node.op_type in ("LSTM", "GRU", "RNN", "Scan")], run
 
 
 def layer_norm_lstm(*sizes, **options):

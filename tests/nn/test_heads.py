@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import ostinato
 from ostinato.engine.choice import Choice
@@ -51,3 +52,18 @@ def test_unbatched_input_and_second_derivatives(at_any_size, monkeypatch):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_on_the_gpu(at_any_size, case):
     CellTrial(replace(case, hidden_size=384, heads=6, batch=19, steps=11, device="cuda")).check(Choice())
+
+
+@pytest.mark.interpreter
+def test_an_export_and_a_count_of_flops_have_the_full_matrix(monkeypatch):
+    layer, x = ostinato.RNN(3, 4, heads=2), torch.randn(3, 2, 3)
+    monkeypatch.setattr(heads, "LEAST_UNITS", 1)
+    heads.by_heads.cache_clear()
+    with ostinato.algorithm("persistent"), torch.no_grad():
+        assert "hidden size 2" in str(ostinato.explain(layer, x))
+        want, program = layer(x), torch.export.export(layer, (x,))
+        with FlopCounterMode(display=False) as counter:
+            layer(x)
+    heads.by_heads.cache_clear()
+    assert counter.get_total_flops() == 2 * (3 * 2) * 4 * (3 + 4)
+    torch.testing.assert_close(ostinato.decompose(program).module()(x), want)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import ostinato
 from ostinato.cells.operations import installed_clamps
@@ -231,3 +232,12 @@ def test_a_step_that_depends_on_the_order_of_keys_runs_as_a_loop():
 
     xs, state = torch.randn(4, 3, 2), {"a": torch.randn(3, 2), "b": torch.randn(3, 2)}
     torch.testing.assert_close(ostinato.Scan(Inline(step))(xs, state), unrolled(Inline(step), xs, state))
+
+
+def test_flops_count_as_in_the_loop():
+    (scan, xs, state), counts = prepared("HeadedSLSTM"), []
+    for run in (scan, partial(unrolled, scan.step)):
+        with FlopCounterMode(display=False) as counter:
+            run(xs, state)[0].sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0

@@ -111,6 +111,11 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag  # Dynamo 2.11 takes is_exporting() for true under torch.compile too
 
 
+def graph_recording_off() -> Any:
+    """Its module imports SymPy, so it is looked up only in an export."""
+    return _require("torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing", "exporting Scan")()
+
+
 def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
@@ -215,6 +220,11 @@ def forward_hooks_of(module: torch.nn.Module) -> list[Any]:
     """With those for backward, which a module's forward sets up."""
     kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return [hook for hooks in kinds for hook in hooks.values()]
+
+
+def refresh_flat_weights(module: torch.nn.RNNBase) -> None:
+    """As its forward does first, if a weight was replaced."""
+    getattr(module, "_update_flat_weights", lambda: None)()
 
 
 def global_forward_hooks() -> list[Any]:

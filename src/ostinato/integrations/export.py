@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
-from ostinato.compat.internals import FunctionalMode, tensors_in
+from ostinato.compat.internals import FunctionalMode, scan, tensors_in
+from ostinato.errors import UnsupportedError
 from ostinato.integrations.decomposition import decomposed, looped_layer
 from ostinato.integrations.onnx import onnx_layer
 from ostinato.integrations.operators import recurrence
+from ostinato.integrations.time_loop import CANNOT_UNROLL
 
 
 def decompose(program: "torch.export.ExportedProgram", *, unroll: bool = False) -> "torch.export.ExportedProgram":
@@ -18,6 +20,8 @@ def decompose(program: "torch.export.ExportedProgram", *, unroll: bool = False) 
     """
     if not isinstance(program, torch.export.ExportedProgram):
         raise TypeError(f"program must be what torch.export.export returns, got {type(program).__name__}")
+    if unroll and any(node.target is scan for node in program.graph.nodes):  # a `Scan` of dynamic length
+        raise UnsupportedError(CANNOT_UNROLL)
     rule = partial(decomposed, partial(looped_layer, unroll=unroll))
     return program.run_decompositions({torch.ops.ostinato.recurrence.default: rule})
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from ostinato.compat.internals import SCAN_DROPS_GRADIENTS, scan, symbols_in, tensors_in
 from ostinato.errors import UnsupportedError
 
+CANNOT_UNROLL = "a dynamic length cannot be unrolled: export a fixed one, or leave unroll off"
+
 Tensors = Sequence[Tensor]
 Step = Callable[[Tensors, Any, Any], tuple[Tensors, Tensors]]
 
@@ -18,12 +20,12 @@ def over_time(
 ) -> tuple[Tensors, Tensors]:
     """Repeat `states, outputs = step(states, one step of by_step, fixed)`. Gives the last states and all outputs.
 
-    States and outputs are [batch, width]. `by_step` and `fixed` may be nested, and hold all that `step` reads.
+    `by_step` and `fixed` may be nested, and hold all that `step` reads.
     """
     (sliced, with_sliced), (whole, with_whole), count = tensors_in(by_step), tensors_in(fixed), len(states)
     steps, is_onnx = sliced[0].shape[0], torch.onnx.is_in_onnx_export()
     if unroll and not isinstance(steps, int):
-        raise UnsupportedError("a dynamic length cannot be unrolled: export a fixed one, or leave unroll off")
+        raise UnsupportedError(CANNOT_UNROLL)
     if isinstance(steps, int) and (unroll or steps == 1):
         outputs = {}
         for at in range(steps)[:: -1 if is_reversed else 1]:
@@ -34,7 +36,7 @@ def over_time(
         end = count + len(sliced)
         new, outputs = step(tensors[:count], with_sliced(tensors[count:end]), with_whole(tensors[end:]))
         # Inductor's C++ does not compile if it reuses an output for a result of that size. A spare column stops that.
-        return _apart([*new, *(own if is_onnx else torch.cat([own, own[:, :1]], 1) for own in outputs)])
+        return _apart([*new, *(own if is_onnx else torch.cat([own, own[..., :1]], -1) for own in outputs)])
 
     def in_order(tensors: Tensors) -> list[Tensor]:
         return [tensor.flip(0) if is_reversed else tensor for tensor in tensors]

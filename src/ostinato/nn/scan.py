@@ -17,6 +17,7 @@ from ostinato.engine.checks import Lengths
 from ostinato.engine.explanation import Explanation
 from ostinato.scan.arguments import Arguments, checked
 from ostinato.scan.compiler import Compiler, Prepared
+from ostinato.scan.exporting import run_exported
 from ostinato.scan.looping import run_loop
 
 
@@ -41,7 +42,8 @@ class Scan(nn.Module):
         resets: a mask over time and batch, true where the parts of the state that the step changes restart at zero.
         """
         if is_exporting():
-            return self._laid_out(*run_loop(self._checked(xs, state, lengths, resets, has_values=False)))
+            call = self._checked(xs, state, lengths, resets, has_values=False)
+            return self._laid_out(*(run_loop if isinstance(call.steps, int) else run_exported)(call))
         return self._run_eagerly(xs, state, lengths, resets)
 
     def extra_repr(self) -> str:

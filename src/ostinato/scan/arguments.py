@@ -33,6 +33,9 @@ class Arguments(NamedTuple):
     def restarts(self) -> Tensor | None:
         return None if self.resets is None else restarts_of(self.resets, self.lengths, self.reverse)
 
+    def filled_inputs(self, active: Tensor | None) -> list[Tensor]:
+        return self.inputs if active is None else [with_plain_padding(own, active) for own in self.inputs]
+
 
 def checked(
     step: nn.Module, xs: Any, state: Any, lengths: Any, resets: Any, batch_first: bool, reverse: bool, has_values: bool
@@ -58,19 +61,22 @@ def checked(
     return Arguments(subject, inputs, states, steps, batch, reverse, lengths, resets)
 
 
-def by_row(mask: Tensor, tensor: Tensor) -> Tensor:
-    """A mask over the tensor's first axes, which broadcasts along its others."""
+def by_row(mask: Tensor, tensor: Tensor, otherwise: Tensor) -> Tensor:
+    """`where`, with a mask over the tensor's first axes."""
     if tensor.shape[: mask.dim()] != mask.shape:
         shape = list(tensor.shape[mask.dim() - 1 :])
         raise ArgumentError(
             f"with lengths or resets, each output and each state that changes must have the batch of {mask.shape[-1]} "
             f"as its first axis, but one has shape {shape}"
         )
-    return mask.view(*mask.shape, *[1] * (tensor.dim() - mask.dim()))
+    mask = mask.view(*mask.shape, *[1] * (tensor.dim() - mask.dim()))
+    if tensor.dtype == torch.bool:  # ONNX Runtime's `Where` takes none
+        return (mask & tensor) | (~mask & otherwise)
+    return torch.where(mask, tensor, otherwise)
 
 
 def zeroed(tensor: Tensor, keeps: Tensor) -> Tensor:
-    return torch.where(by_row(keeps, tensor), tensor, tensor.new_zeros(()))
+    return by_row(keeps, tensor, tensor.new_zeros(()))
 
 
 def with_plain_padding(tensor: Tensor, active: Tensor) -> Tensor:
@@ -78,4 +84,4 @@ def with_plain_padding(tensor: Tensor, active: Tensor) -> Tensor:
     starts = active[0]
     rows = torch.where(starts, torch.arange(starts.shape[0], device=active.device), starts.int().argmax())
     stand_in = zeroed(tensor[0].detach().index_select(0, rows), starts.any().expand_as(starts))
-    return torch.where(by_row(active, tensor), tensor, stand_in)
+    return by_row(active, tensor, stand_in)

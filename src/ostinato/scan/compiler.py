@@ -25,7 +25,7 @@ from ostinato.scan.parts import with_masks, with_products_split
 from ostinato.scan.program import Core, Program
 from ostinato.scan.staging import staged
 from ostinato.scan.stepping import Stepping
-from ostinato.scan.tracing import Graph, Trace, trace
+from ostinato.scan.tracing import Graph, Trace, require_same_form, trace, with_blanks
 
 MAX_SIGNATURES = 64
 MAX_TRACES = 8  # for one signature. A step that needs more would compile kernels for ever.
@@ -58,10 +58,8 @@ class Prepared(NamedTuple):
             setattr(call.subject.modules[module], name, output[0 if call.reverse else -1])
         for own in self.assigned:
             setattr(call.subject.modules[own.module], own.name, own.tensor)
-        ys: list[Any] = outputs[:count]
-        for place in trace.blanks:
-            ys.insert(place, None)
-        return trace.output_layout.unflatten(ys), trace.later(call.subject).state_of(states)
+        ys = trace.output_layout.unflatten(with_blanks(outputs[:count], trace.blanks))
+        return ys, trace.later(call.subject).state_of(states)
 
 
 class Compiler:
@@ -163,9 +161,7 @@ def _program(trace: Trace, call: Arguments, target: Target) -> Program:
     if not graph.entering:
         raise Obstacle("the step changes no state")
     for old, new in zip(graph.entering, graph.leaving, strict=True):
-        if (old.shape, old.dtype) != (new.shape, new.dtype):
-            forms = (f"{own.dtype} {list(own.shape)}" for own in (old, new))
-            raise Obstacle("the step turns a state of {} into one of {}".format(*forms))
+        require_same_form(old, new)
     graph, backend = with_products_split(graph), target.route.backend
     masked = with_masks(graph, call)
     try:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy
 from torch import Tensor, nn
 
-from ostinato.compat.internals import forward_hooks_of, global_forward_hooks
+from ostinato.compat.internals import forward_hooks_of, global_forward_hooks, refresh_flat_weights
 from ostinato.scan.graph import Obstacle
 from ostinato.scan.surroundings import OF_EVERY_MODULE, Surroundings
 
@@ -37,6 +37,9 @@ class Snapshot:
     """
 
     def __init__(self, modules: list[nn.Module], is_thorough: bool) -> None:
+        for module in modules:
+            if isinstance(module, nn.RNNBase):
+                refresh_flat_weights(module)
         self.surroundings = Surroundings(modules) if is_thorough else None
         self.iterator = self.surroundings.iterator if self.surroundings else ""
         self.draws = random.getstate(), _numpy_state().raw

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ostinato.compat.internals import tree_flatten, version_of
 from ostinato.engine.checks import ArgumentError
-from ostinato.scan.arguments import Arguments, by_row, with_plain_padding, zeroed
+from ostinato.scan.arguments import Arguments, by_row, zeroed
 from ostinato.scan.effects import Snapshot
 from ostinato.scan.nesting import leaves_in, nested_like
 from ostinato.scan.tracing import Subject, leaving_no_mark
@@ -17,7 +17,7 @@ def run_loop(call: Arguments) -> tuple[Any, Any]:
     """The outputs, time first, and the final state."""
     subject, active, outputs = call.subject, call.active, []
     restarts, state = call.restarts, subject.state_of(call.states)
-    inputs = call.inputs if active is None else [with_plain_padding(own, active) for own in call.inputs]
+    inputs = call.filled_inputs(active)
     xs = [*map(subject.input_layout.unflatten, zip(*(own.unbind() for own in inputs), strict=True))]
     changes = [] if restarts is None else _changes(call, xs[0])
     for time in range(call.steps)[:: -1 if call.reverse else 1]:
@@ -48,7 +48,7 @@ def masked_step(
     y, state = _pair(subject.step(x, state))
     if is_active is not None:
         kept = [
-            old if new is old else torch.where(by_row(is_active, new), new, old)
+            old if new is old else by_row(is_active, new, old)
             for new, old in zip(_leaves(state, layout), before, strict=True)
         ]
         state = nested_like(layout.unflatten(kept), state)
@@ -77,6 +77,11 @@ def _changes(call: Arguments, x: Any) -> list[bool]:
         for buffer, before in buffers:
             buffer.data.copy_(before)
     snapshot.restore()
+    return changed_states(given, leaves)
+
+
+def changed_states(given: list[Any], leaves: list[Any]) -> list[bool]:
+    """`given` were fresh copies."""
     return [
         isinstance(old, Tensor) and (own is not old or bool(version_of(old)))
         for own, old in zip(leaves, given, strict=True)

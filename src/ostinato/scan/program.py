@@ -53,8 +53,7 @@ class Program:
     def run(self, call: Arguments, outside: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and the final states. Autocast is off: the graph has its casts."""
         graph, core, active, states = self.graph, self.core, call.active, list(call.states)
-        is_filled = active is not None and self.reads_padding
-        inputs = [with_plain_padding(own, active) for own in call.inputs] if is_filled else call.inputs  # type: ignore[arg-type]
+        inputs = call.filled_inputs(active if self.reads_padding else None)
         masks: list[Any] = [active, call.restarts] if core.reads_masks else []
         hoisted = Hoisted(
             {"input": [*inputs, *masks], "carried": states, "outside": outside},

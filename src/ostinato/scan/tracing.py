@@ -1,6 +1,6 @@
 """Tracing a step, and checking in each later call that the trace still holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -114,6 +114,19 @@ def run_once(subject: Subject, follower: Follower) -> Run:
     marks = [(own.module, own.name, own.tensor) for own in assigned], [own[1:] for own in backwards]
     ending = output_layout, blanks, state_layout, follower.described((outputs, states, marks))
     return Run(outputs, output_layout, blanks, nesting, states, assigned, backwards, ending)
+
+
+def with_blanks(outputs: Sequence[Tensor], blanks: list[int]) -> list[Any]:
+    leaves: list[Any] = list(outputs)
+    for place in blanks:
+        leaves.insert(place, None)
+    return leaves
+
+
+def require_same_form(old: Tensor | Value, new: Tensor | Value) -> None:
+    if (old.shape, old.dtype) != (new.shape, new.dtype):
+        forms = (f"{own.dtype} {list(own.shape)}" for own in (old, new))
+        raise Obstacle("the step turns a state of {} into one of {}".format(*forms))
 
 
 @contextmanager
