@@ -1,14 +1,24 @@
-"""An H200 for planning without one: what the driver reports of it, and a driver that launches nothing."""
+"""GPUs for planning without one: what the driver reports of them, and a driver that launches nothing."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ostinato.backends.cards import CARDS
 from ostinato.backends.triton.backend import TritonBackend
 from ostinato.backends.triton.device import Device
+from ostinato.backends.triton.rates import with_rates
 from ostinato.backends.triton.runtime.driver import Driver, Loaded
 
 H200 = Device.of("cuda", 90, 132, 232448, (132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
+
+
+def device_of(name: str) -> Device:
+    """Only a driver knows how many clusters fit. This takes groups of 16 processors."""
+    card = CARDS[name]
+    clusters = tuple(card.processors // 16 * (16 // width) for width in range(2, 17)) if card.arch >= 90 else ()
+    sizes = card.processors, card.shared_bytes, (card.processors, *clusters)
+    return with_rates(Device.of("cuda", card.arch, *sizes), card.rates)
 
 
 class PretendedDriver(Driver):

@@ -92,7 +92,7 @@ def test_a_layer_norm_takes_one_round_of_reductions():
 @pytest.mark.parametrize("hidden_size", [20, 64, 512, 4096])
 def test_only_plans_that_can_reduce_are_offered(hidden_size):
     plans = ranked_plans(Problem(4, 2, 64, hidden_size, 0, 1, "half", True, 32, 512, 10, 8), variants.DEVICES["sm_90"])
-    assert "hopper grid" not in {plan.family for plan in plans}
+    assert "mma grid" not in {plan.family for plan in plans}
     assert {plan.blocks for plan in plans if plan.family.startswith("triton")} == {1}
 
 

@@ -34,7 +34,7 @@ def test_an_h200_would_run_each_of_its_families():
         kind = "half" if shape.dtype != "float32" else "tf32" if shape.tf32 else "exact"
         layer = Layer(network.step, shape.input, shape.directions, DTYPES[shape.dtype], kind)
         families.add(backend.plans(Problem.of(layer, False, shape.batch, shape.steps, False, False, False))[0].family)
-    assert families == {"warp", "hopper block", "hopper cluster", "hopper grid", "hopper wide", "triton stepwise"}
+    assert families == {"warp", "mma block", "mma cluster", "mma grid", "hopper wide", "triton stepwise"}
 
 
 def misbehave(connection, device):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.standard import DEVICE, Failures, facts_of
+from support.standard import DEVICE, Failures
 
 WAVES = ("shared kernels", "long", "fuzz", "medium", "short")
 
@@ -34,9 +34,6 @@ def usable_gpu(request):
     if not request.node.get_closest_marker("gpu"):
         yield
         return
-    variant = getattr(request.node, "callspec", None) and request.node.callspec.params.get("variant")
-    if variant and not variant.runs_on(facts_of(DEVICE)):
-        pytest.skip(f"this GPU has no {variant.family} kernel")
     yield
     try:
         torch.cuda.empty_cache()

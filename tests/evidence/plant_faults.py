@@ -39,14 +39,14 @@ PITFALLS = "tests/engine/test_pitfalls.py::test_{}[persistent]"
 EXCHANGE = "tests/backends/test_algorithms.py::test_each_exchange_between_persistent_blocks"
 FAMILY = "tests/gpu/test_gpu_behaviour.py::TestEveryFamily::test_results_repeat_bitwise[{}]"
 RANGES = "tests/evidence/test_ranges.py::test_every_scaling_on_every_path[tf32-{}]"
-PACKING = "tests/gpu/test_gpu_packing.py::test_{}[hopper_grid_no_clusters]"
+PACKING = "tests/gpu/test_gpu_packing.py::test_{}[mma_grid_no_clusters]"
 OVERLAP = "tests/engine/test_wavefront.py"
 CLUSTER_WAIT = (
     "smem.await_cluster_bytes(operand, block.tile_rows * (GEOMETRY.gathered_bytes // 8), ptx.thread_index() == 0)"
 )
 AFTER_THE_WAIT = """
         else:
-            smem.await_full(operand)
+            smem.await_full(operand, GEOMETRY)
         if CONFIG.is_guarded and GEOMETRY.gather != "cluster":  # there the cell reads the scales itself
             product.report_scales(operand.address, inbox.address, inbox.barrier, PRODUCT)
         product.multiply(weights, operand.address, inbox.address, inbox.barrier, block.tile_rows, CONFIG)"""
@@ -160,19 +160,19 @@ FAULTS = [
     ),
     # The next two waits come too late. With none, barriers would skip phases, and the trap would take minutes.
     Fault(
-        "a Hopper cluster multiplies before it has waited",
+        "a cluster multiplies before it has waited",
         "backends/triton/mma/kernel.py",
         CLUSTER_WAIT + AFTER_THE_WAIT,
         f'pass{AFTER_THE_WAIT}\n        if GEOMETRY.gather == "cluster":\n            {CLUSTER_WAIT}',
-        FAMILY.format("hopper_cluster_32_units"),
+        FAMILY.format("mma_cluster_32_units"),
         "Hopper GPU",
     ),
     Fault(
-        "a Hopper grid reads before it has polled",
+        "an mma grid reads before it has polled",
         "backends/triton/mma/feeder.py",
         "vectors = poll(",
         "vectors = [ptx.load_relaxed(posted + start) for start in starts]; poll(",
-        FAMILY.format("hopper_grid_in_clusters"),
+        FAMILY.format("mma_grid_in_clusters"),
         "Hopper GPU",
     ),
     Fault(
@@ -196,7 +196,7 @@ FAULTS = [
         "backends/triton/mma/operand.py",
         "PRODUCT.parts)), SIGN, 0)",
         "PRODUCT.parts)), 0, 0)",
-        RANGES.format("hopper_cluster_32_units"),
+        RANGES.format("mma_cluster_32_units"),
         "Hopper GPU",
     ),
     Fault(

@@ -38,12 +38,12 @@ def test_ten_times_the_steps_or_the_batch_take_at_most_ten_times_the_memory(vari
 @pytest.mark.gpu
 @pytest.mark.wave("medium")
 @pytest.mark.parametrize(
-    ("name", "layers"), [("warp", 1), ("hopper_cluster_16_units", 2), ("triton_persistent", 1)], ids=str
+    ("name", "layers"), [("warp", 1), ("mma_cluster_16_units", 2), ("triton_persistent", 1)], ids=str
 )
 def test_a_million_steps_of_inference(name, layers, steps=1_000_000):
     """Freshly initialised cells forget within 200 steps, so the oracle needs to run only those."""
     variant = BY_NAME[name]
-    choice = Choice() if variant.needs_hopper else variant.choice  # only an automatic choice overlaps the layers
+    choice = Choice() if variant.has_roles else variant.choice  # only an automatic choice overlaps the layers
     trial = Trial(standard_case(variant, "exact", batch=1, steps=200, layers=layers, trains=False))
     x = torch.cat([torch.randn(steps - 200, 1, variant.input_size, device=DEVICE), trial.x])
     trial.arguments = x, None

@@ -54,7 +54,7 @@ def with_more_shared_memory(device):
 
 
 def is_too_large(plan, problem, device):
-    if not plan.family.startswith("hopper"):
+    if not plan.family.startswith("mma"):
         return plan.blocks > 1 and plan.teams * plan.blocks * problem.directions > device.processors
     blocks = plan.teams * plan.team.blocks * plan.directions_at_once * plan.team.is_global
     return blocks > device.processors or 1024 * plan.team.shared_kilobytes > device.shared_bytes
@@ -65,9 +65,9 @@ def is_too_large(plan, problem, device):
     ("variant", "batch", "enlarged", "refuser"),
     [
         (BY_NAME["triton_persistent"], 1201, with_more_processors, "launcher"),
-        (BY_NAME["hopper_grid_in_clusters"], 251, with_more_processors, "launcher"),
-        (BY_NAME["hopper_grid_in_clusters"], 251, with_more_processors, "driver"),
-        (BY_NAME["hopper_cluster_32_units"], 19, with_more_shared_memory, "launcher"),
+        (BY_NAME["mma_grid_in_clusters"], 251, with_more_processors, "launcher"),
+        (BY_NAME["mma_grid_in_clusters"], 251, with_more_processors, "driver"),
+        (BY_NAME["mma_cluster_32_units"], 19, with_more_shared_memory, "launcher"),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )

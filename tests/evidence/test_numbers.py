@@ -72,7 +72,7 @@ def test_one_thing_scaled_at_a_time(variant, style, failures):
             with torch.no_grad():
                 for tensor in (trial.x, *trial.initial, *trial.module.parameters()):
                     tensor.copy_(tensor.half())
-                trial.initial[0].copy_(trial.initial[0].bfloat16())  # the tag of `hopper grid` takes its last bit
+                trial.initial[0].copy_(trial.initial[0].bfloat16())  # the tag of `mma grid` takes its last bit
                 for tensor in (scaled := tensors_of(trial, part)):
                     tensor.mul_(scale)
             if scaled:
@@ -103,8 +103,8 @@ def test_saturated_gates(variant, style, failures):
 @pytest.mark.parametrize(
     ("hidden_size", "names"),
     [
-        (27, ("warp", "hopper_block_32_units", "triton_stepwise")),
-        (137, ("hopper_cluster_32_units", "hopper_grid_in_clusters", "triton_persistent")),
+        (27, ("warp", "mma_block_32_units", "triton_stepwise")),
+        (137, ("mma_cluster_32_units", "mma_grid_in_clusters", "triton_persistent")),
     ],
     ids=["narrow", "wide"],
 )

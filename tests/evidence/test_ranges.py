@@ -14,8 +14,8 @@ from support.slices import assert_slices_accurate, check_slices
 from support.standard import BY_NAME, on_cpu, standard_case
 from support.variants import FAMILIES
 
-WITH_FUSED_INPUT = [BY_NAME[name] for name in ("hopper_cluster_fused", "warp_fused", "triton_stepwise_direct")]
-PATHS = [*FAMILIES, *WITH_FUSED_INPUT, BY_NAME["hopper_grid_projection"]]
+WITH_FUSED_INPUT = [BY_NAME[name] for name in ("mma_cluster_fused", "warp_fused", "triton_stepwise_direct")]
+PATHS = [*FAMILIES, *WITH_FUSED_INPUT, BY_NAME["mma_grid_projection"]]
 
 
 @pytest.mark.gpu

@@ -115,9 +115,9 @@ def test_float64_goes_to_native_quietly_and_differentiates_in_eval_mode():
     trial.verify(results, AUTO)
 
 
-def test_float64_with_lengths_goes_to_the_loop():
+def test_float64_with_lengths_goes_to_native_by_packing():
     trial = Trial(Case(dtype=torch.float64, layout="lengths", device="cuda"))
-    assert trial.explain(AUTO).algorithm == "loop"
+    assert trial.explain(AUTO).algorithm == "native"
     trial.check(AUTO)
 
 

@@ -1,4 +1,4 @@
-"""Corners of the Hopper scan's conversions to float16."""
+"""Corners of the mma scan's conversions to float16."""
 
 import pytest
 import torch
@@ -8,12 +8,7 @@ from support.cases import Case, Trial, assert_identical
 from support.standard import BY_NAME, standard_case
 from support.variants import Variant, fused, units
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(
-        torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper"
-    ),
-]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="needs an NVIDIA GPU")]
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -34,14 +29,14 @@ def test_packed_weights_unpack_to_the_same_values(depth, is_transposed):
     assert max(relative_error(got[:depth], want) for got, want in zip(unpacked, weights, strict=False)) < 1e-6
 
 
-def test_a_fused_input_of_one_feature():
-    Trial(Case(input_size=1, hidden_size=64, batch=19, steps=9, device="cuda")).check(
-        Variant("hopper cluster", "", fused, 64).choice
-    )
+@pytest.mark.parametrize("variant", [Variant("mma cluster", "", fused, 64)], ids=str)
+def test_a_fused_input_of_one_feature(variant):
+    Trial(Case(input_size=1, hidden_size=64, batch=19, steps=9, device="cuda")).check(variant.choice)
 
 
-def test_the_idle_lanes_of_48_unit_blocks_carry_no_nan_into_the_next_row():
-    choice = Variant("hopper cluster", "", units(48), 96).choice
+@pytest.mark.parametrize("variant", [Variant("mma cluster", "", units(48), 96)], ids=str)
+def test_the_idle_lanes_of_48_unit_blocks_carry_no_nan_into_the_next_row(variant):
+    choice = variant.choice
     trial = Trial(Case(input_size=5, hidden_size=96, batch=300, steps=9, device="cuda"))
     clean, others = trial.run(choice), torch.arange(300, device="cuda") != 3
     trial.x[:, 3] = trial.dy[:, 3] = torch.nan
@@ -49,9 +44,7 @@ def test_the_idle_lanes_of_48_unit_blocks_carry_no_nan_into_the_next_row():
     assert_identical(*({name: side[name][:, others] for name in ("y", "dx")} for side in (trial.run(choice), clean)))
 
 
-tagged = pytest.mark.parametrize(
-    "variant", [BY_NAME["hopper_grid_in_clusters"], BY_NAME["hopper_grid_no_clusters"]], ids=str
-)
+tagged = pytest.mark.parametrize("variant", [BY_NAME["mma_grid_in_clusters"], BY_NAME["mma_grid_no_clusters"]], ids=str)
 
 
 @tagged

@@ -81,11 +81,12 @@ def test_batch_and_length_cause_few_compilations(monkeypatch):
     from ostinato.backends.triton.runtime.probe import gpu_facts
 
     gpu_facts(torch.cuda.current_device())  # its probe is not part of the count
-    compiled, compile_kernel = [], Kernel.compile
+    compiled, compile_kernel = set(), Kernel.compile
 
     def counting(kernel, arguments):
-        compiled.append(kernel.function.__name__)
-        return compile_kernel(kernel, arguments)
+        result = compile_kernel(kernel, arguments)
+        compiled.add((result.name, result.hash))  # one that is compiled ahead is asked for twice
+        return result
 
     monkeypatch.setattr(Kernel, "compile", counting)
     module, draw = ostinato.LSTM(8, 48).cuda(), random.Random(0).randint  # no other test has this size

@@ -32,12 +32,9 @@ def with_a_row_that_no_block_sends():
 WAITS = {
     "triton_persistent": ("ostinato.backends.triton.persistent.exchange.MAX_POLLS", without_a_block),
     "triton_persistent_counted": ("ostinato.backends.triton.persistent.exchange.MAX_POLLS", without_a_block),
-    "hopper_grid_no_clusters": ("ostinato.backends.triton.mma.exchange.MAX_POLLS", without_a_block),
+    "mma_grid_no_clusters": ("ostinato.backends.triton.mma.exchange.MAX_POLLS", without_a_block),
     "hopper_wide": ("ostinato.backends.triton.language.ptx.MAX_POLLS", without_a_block),
-    "hopper_cluster_32_units": (
-        "ostinato.backends.triton.language.ptx.MAX_BARRIER_TRIES",
-        with_a_row_that_no_block_sends,
-    ),
+    "mma_cluster_32_units": ("ostinato.backends.triton.language.ptx.MAX_BARRIER_TRIES", with_a_row_that_no_block_sends),
 }
 LOWERED_BOUND = 1 << 15
 
@@ -49,7 +46,7 @@ def launch_broken(name):
     variant, (bound, breaking) = BY_NAME[name], WAITS[name]
 
     # A plain-Triton team would take over the sequences of a broken one, so there must be only one.
-    sizes = {"batch": 19} if variant.needs_hopper else {"batch": 7, "hidden_size": 75 + 500 * ("counted" in name)}
+    sizes = {"batch": 19} if variant.has_roles else {"batch": 7, "hidden_size": 75 + 500 * ("counted" in name)}
     trial, choice = Trial(standard_case(variant, "tf32", **sizes, trains=False)), variant.choice
     with ExitStack() as stack:
         # The disk cache may not see the bound: it must neither serve this kernel nor keep it.
@@ -94,7 +91,7 @@ def run_on_few_processors(processors=16):
         trial.run(Choice())
     before = [str(trial.explain(Choice())) for trial in trials]
     torch.cuda.synchronize()
-    context = torch.cuda.GreenContext.create(processors, 0)
+    context = torch.cuda.GreenContext.create(num_sms=processors, device_id=0)
     with torch.cuda.stream(context.Stream()):
         for trial in trials:
             trial.check(Choice())

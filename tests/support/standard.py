@@ -7,7 +7,7 @@ import torch
 
 from ostinato.backends.registry import backend_for
 from support.cases import PRECISIONS, Case
-from support.variants import FAMILIES, VARIANTS
+from support.variants import VARIANTS, families_on
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BY_NAME = {str(variant): variant for variant in VARIANTS}
@@ -30,7 +30,7 @@ def facts_of(device):
 
 
 def families_here():
-    return [variant for variant in FAMILIES if variant.runs_on(facts_of(DEVICE))]
+    return families_on(facts_of(DEVICE))
 
 
 def on_cpu(results):

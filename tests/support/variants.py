@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from facts import H200
+from facts import H200, device_of
 from ostinato.backends.triton.device import Device
 from ostinato.backends.triton.stepwise.plan import stepwise_plans
 from ostinato.engine.choice import Choice
 from support.cases import Case
 
 DEVICES = {
-    "sm_80": Device.of("cuda", 80, 108, 166912),
+    "sm_80": device_of("a100"),
     "sm_90": H200,
-    "sm_100": Device.of("cuda", 100, 148, 232448),
+    "sm_100": device_of("b200"),
     "gfx942": Device.of("hip", "gfx942", 304, 65536),
 }
 
@@ -35,12 +35,15 @@ class Variant:
         return f"{self.family} {self.detail}".strip().replace(" ", "_")
 
     @property
-    def needs_hopper(self):
-        return self.family.startswith("hopper")
+    def has_roles(self):
+        """Whether its warps do different jobs."""
+        return self.family.startswith(("mma", "hopper"))
 
     def runs_on(self, device):
-        if self.needs_hopper:
+        if self.family == "hopper wide":
             return device.has_wgmma
+        if self.family == "mma cluster" or self.detail == "in clusters":
+            return device.has_clusters
         return self.family.startswith("triton") or device.has_ptx
 
     def accepts(self, problem, plan):
@@ -132,20 +135,28 @@ VARIANTS = [
     Variant("triton stepwise", "library projection", library, 64, proj_size=24),
     Variant("warp", "", unfused, 27),
     Variant("warp", "fused", fused, 13, input_size=7),
-    Variant("hopper block", "32 units", units(32), 27),
-    Variant("hopper block", "48 units", units(48), 48),
-    Variant("hopper block", "fused", fused, 53, batch=2203, input_size=75),
-    Variant("hopper cluster", "32 units", units(32), 137),
-    Variant("hopper cluster", "16 units", units(16), 75),
-    Variant("hopper cluster", "48 units", units(48), 331),
-    Variant("hopper cluster", "64 units", units(64), 201),
-    Variant("hopper cluster", "fused", fused, 101, input_size=139),
-    Variant("hopper cluster", "several tiles", several_tiles, 256, batch=603, input_size=64),
-    Variant("hopper grid", "in clusters", clustered(True), 333, batch=43),
-    Variant("hopper grid", "no clusters", clustered(False), 139, batch=403),
-    Variant("hopper grid", "projection", anything, 201, batch=43, proj_size=75),
+    Variant("mma block", "32 units", units(32), 27),
+    Variant("mma block", "48 units", units(48), 48),
+    Variant("mma block", "fused", fused, 53, batch=2203, input_size=75),
+    Variant("mma cluster", "32 units", units(32), 137),
+    Variant("mma cluster", "16 units", units(16), 75),
+    Variant("mma cluster", "48 units", units(48), 331),
+    Variant("mma cluster", "64 units", units(64), 201),
+    Variant("mma cluster", "fused", fused, 101, input_size=139),
+    Variant("mma cluster", "several tiles", several_tiles, 256, batch=603, input_size=64),
+    Variant("mma grid", "in clusters", clustered(True), 333, batch=43),
+    Variant("mma grid", "no clusters", clustered(False), 139, batch=403),
+    Variant("mma grid", "projection", anything, 201, batch=43, proj_size=75),
     Variant("hopper wide", "", fused, 75, batch=203),
     Variant("hopper wide", "unfused", unfused, 160, batch=43),
     Variant("hopper wide", "several tiles", several_tiles, 267, batch=1801, input_size=448, steps=5),
 ]
-FAMILIES = [next(own for own in VARIANTS if own.family == name) for name in dict.fromkeys(v.family for v in VARIANTS)]
+
+
+def families_on(device):
+    """The first path of each family that runs there."""
+    paths = [variant for variant in VARIANTS if variant.runs_on(device)]
+    return [next(own for own in paths if own.family == name) for name in dict.fromkeys(own.family for own in paths)]
+
+
+FAMILIES = families_on(H200)

@@ -9,7 +9,7 @@ import pytest
 from support.cases import CELLS, PRECISIONS
 from support.design import KERNEL_PRECISIONS
 from support.user_cells import kernel_cases
-from support.variants import DEVICES, FAMILIES, VARIANTS
+from support.variants import DEVICES, FAMILIES, VARIANTS, families_on
 
 pytestmark = pytest.mark.compiles
 
@@ -24,9 +24,9 @@ STEPS = [("sm_90", "LIF", 64), ("sm_90", "ChoGRU", 256), ("gfx942", "ChoGRU", 25
 
 
 def targets_and_cases():
-    """Every variant for sm_90 and every portable family for the rest, with cells, precisions and options in turn."""
+    """Every variant for sm_90 and each of their families for the rest, with cells, precisions and options in turn."""
     pairs = [("sm_90", variant) for variant in VARIANTS]
-    pairs += [(name, each) for each in FAMILIES for name in DEVICES if name != "sm_90" and each.runs_on(DEVICES[name])]
+    pairs += [(name, each) for name in DEVICES if name != "sm_90" for each in families_on(DEVICES[name])]
     for turn, (target, variant) in enumerate(pairs):
         cell = "lstm" if variant.proj_size else CELLS[(turn + turn // 4) % 4]
         options = PRECISIONS[variant.nearest_precision(KERNEL_PRECISIONS[turn % 4])] | OPTIONS[turn % 3]
@@ -58,7 +58,7 @@ def test_forward_and_backward_compile(compiler, target, variant, case):
     kernels = compiler.submit(compile_in_child, target, VARIANTS.index(variant), case).result()
     names = [name for name, _, _ in kernels]
     assert sum(name.endswith("_scan") for name in names) >= 2
-    assert any("pack" in name for name in names) == (variant.needs_hopper and variant.family != "hopper wide")
+    assert any("pack" in name for name in names) == (variant.has_roles and variant.family != "hopper wide")
     assert ("drop_elements" in names) == (case.dropout > 0)
     for name, binary_bytes, shared_bytes in kernels:
         assert binary_bytes > 0

@@ -1,4 +1,4 @@
-"""The index maps of the Hopper scan's product, run as plain functions over every thread of a team."""
+"""The index maps of the mma scan's product, run as plain functions over every thread of a team."""
 
 from itertools import product as combinations
 

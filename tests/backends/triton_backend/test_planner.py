@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ostinato
-from facts import pretended
+from facts import device_of, pretended
 from ostinato.backends.problem import Problem
 from ostinato.backends.triton.backend import TritonBackend
 from ostinato.backends.triton.families import ranked_plans
@@ -60,7 +60,7 @@ def check_portable(plan, problem, device):
         assert plan.teams * problem.directions * sum(tile.blocks for tile in plan.tiles) <= device.processors
 
 
-def check_hopper(plan, problem, device):
+def check_mma(plan, problem, device):
     team, team_rows = plan.team, plan.tiles * plan.tile_rows
     assert (plan.teams - 1) * team_rows < problem.batch <= plan.teams * team_rows
     assert plan.tile_rows <= TILE_ROWS
@@ -70,6 +70,7 @@ def check_hopper(plan, problem, device):
         assert stage.blocks % team.cluster == 0
         assert stage.shared_bytes(plan.tiles) <= 1024 * team.shared_kilobytes
     assert 1024 * team.shared_kilobytes <= device.shared_bytes
+    assert device.moves_registers or {own.registers for own in team.stages} == {(128, 128, 128)}
     resident_blocks = device.resident_clusters[team.cluster - 1] * team.cluster
     assert team.blocks * (plan.teams * plan.directions_at_once if team.is_global else 1) <= resident_blocks
 
@@ -91,13 +92,13 @@ CHECKS = {
     WidePlan: check_wide,
     PersistentPlan: check_portable,
     StepwisePlan: check_portable,
-    MmaPlan: check_hopper,
+    MmaPlan: check_mma,
     WarpPlan: check_warp,
 }
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
-@given(problems(), st.sampled_from([H100, SMALL_HOPPER, *DEVICES.values()]))
+@given(problems(), st.sampled_from([H100, SMALL_HOPPER, device_of("l4"), device_of("rtx5090"), *DEVICES.values()]))
 def test_every_plan_covers_the_problem_and_fits_the_device(problem, device):
     plans = ranked_plans(problem, device)
     assert any(plan.algorithm == "stepwise" for plan in plans)
@@ -125,7 +126,7 @@ def test_batch_sizes_share_a_few_compiled_shapes(device, hidden_size, backward):
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 def test_the_character_model_gets_the_tuned_path(backward):
-    assert ranked_plans(Problem(4, 2, 256, 256, 0, 1, "tf32", backward, 64, 256), H100)[0].family == "hopper cluster"
+    assert ranked_plans(Problem(4, 2, 256, 256, 0, 1, "tf32", backward, 64, 256), H100)[0].family == "mma cluster"
 
 
 @pytest.mark.parametrize(("batch", "is_wide"), [(256, False), (4000, True)])

@@ -37,5 +37,5 @@ def test_every_familys_predictions_are_near_its_timings(samples):
 def test_the_fit_mends_a_wrong_cost(samples, monkeypatch):
     monkeypatch.setattr(fit, "RIDGE", 0.01)
     wrong = PROFILE | {"mma": PROFILE["mma"] | {"grid_wait": 10 * PROFILE["mma"]["grid_wait"]}}
-    grids = [own for own in samples if getattr(own[1], "family", "") == "hopper grid"][::4]
+    grids = [own for own in samples if getattr(own[1], "family", "") == "mma grid"][::4]
     assert abs(fit.errors(grids, wrong)).mean() > 0.3 > 2 * abs(fit.errors(grids, fit.fit(grids, wrong))).mean()

@@ -34,13 +34,16 @@ class Device:
     arch: int | str  # as Triton names it: 90, "gfx942"
     processors: int
     shared_bytes: int  # the most that one block may use
-    resident_clusters: tuple[int, ...] = ()  # by width from 1, with one block on each processor; none without clusters
+    resident_clusters: tuple[int, ...] = ()  # by width from 1, with one block on each processor
     warp_lanes: int = 32
     has_ptx: bool = False  # and so Gluon and the approximate `tanh`
     has_wgmma: bool = False
+    moves_registers: bool = False  # between the warps of a block
+    suspends_in_wait: bool = False  # for a barrier in shared memory
     starts_kernels_early: bool = False  # programmatic dependent launch
     can_poll: bool = True  # for AMD, Triton drops `volatile`, so a polling load could read a stale line for ever
     has_run: bool = False  # whether the kernels have been run and timed on such hardware
+    l2_bytes: int = 50 * 2**20
     costs: Costs = H200_COSTS
     driver: Driver = Driver()  # noqa: RUF009 (it has no state)
 
@@ -48,8 +51,13 @@ class Device:
     def of(cls, platform: Platform, arch: int | str, *sizes: Any) -> "Device":
         """With the capabilities of its architecture."""
         device = cls(platform, arch, *sizes)
-        if platform == "cuda":
-            return replace(
-                device, has_ptx=True, has_wgmma=arch == 90, has_run=arch == 90, starts_kernels_early=int(arch) >= 90
-            )
-        return replace(device, warp_lanes=64 if str(arch).startswith("gfx9") else 32, can_poll=platform != "hip")
+        if platform != "cuda":
+            return replace(device, warp_lanes=64 if str(arch).startswith("gfx9") else 32, can_poll=platform != "hip")
+        is_recent = int(arch) >= 90
+        device = replace(device, moves_registers=is_recent, suspends_in_wait=is_recent, starts_kernels_early=is_recent)
+        clusters = device.resident_clusters or (device.processors,)
+        return replace(device, resident_clusters=clusters, has_ptx=True, has_wgmma=arch == 90, has_run=arch == 90)
+
+    @property
+    def has_clusters(self) -> bool:
+        return len(self.resident_clusters) > 1

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from contextlib import nullcontext
 from dataclasses import fields
 from importlib.util import find_spec
 from itertools import combinations
@@ -10,7 +11,9 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
+from ostinato.backends.cards import CARDS
 from ostinato.cli.bench import report
+from ostinato.cli.bench.emulating import emulating
 from ostinato.cli.bench.loading import load_results
 from ostinato.cli.bench.race import race, survey
 from ostinato.cli.bench.results import Results
@@ -48,6 +51,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     add("--cpu", action="store_true", help="race on the CPU although there is a GPU")
     add("--threads", type=positive_int, metavar="N", help="for every engine on a CPU (PyTorch's default)")
     add("--portable", action="store_true", help="use only the plain-Triton kernels")
+    add("--as-gpu", choices=list(CARDS), help="run that card's plans on this GPU, on no more processors than it has")
     add("--seconds", type=positive_float, default=DEFAULT_SECONDS, help="time for each measurement (%(default)s)")
 
     add = parser.add_argument_group("a shape of your own", f"Unset flags are as in: {Workload()}.").add_argument
@@ -81,7 +85,11 @@ def run(options: argparse.Namespace) -> int:
             console.print(f"{workload.name:16} {workload.regime:7} {workload}")
         return 0
 
-    results = _recall(options, console) if options.saved else _measure(options, device, console)
+    if options.saved:
+        results = _recall(options, console)
+    else:
+        with emulating(options.as_gpu, device) if options.as_gpu else nullcontext():
+            results = _measure(options, device, console)
     report.print_summary(console, results)
     if options.markdown:
         with writing("--markdown", options.markdown):

@@ -1,5 +1,6 @@
 """Check and measure one workload."""
 
+import os
 import platform
 import re
 import traceback
@@ -9,6 +10,7 @@ from pathlib import Path
 import torch
 
 import ostinato
+from ostinato.backends.cards import EMULATION_VARIABLE
 from ostinato.cli.bench.check import check_accuracy
 from ostinato.cli.bench.contenders import build_contenders, draw_inputs, precision
 from ostinato.cli.bench.floor import floor_of, measure_ceilings, measure_cpu_ceilings
@@ -38,6 +40,7 @@ def survey(device: torch.device, algorithm: str, portable: bool, seed: int, seco
     software += f", {baseline} {torch.backends.cudnn.version()}"
     software += "".join(f", Triton {found.version}" for found in metadata.distributions(name="triton"))
     name = torch.cuda.get_device_name(device)
+    name += f", emulating {card}" if (card := os.environ.get(EMULATION_VARIABLE)) else ""
     return Setup(name, software, baseline, algorithm, portable, seed, seconds, measure_ceilings())
 
 

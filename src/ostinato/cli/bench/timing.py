@@ -36,7 +36,9 @@ def time_eager(call: Call, seconds: float = DEFAULT_SECONDS) -> float:
 
 def time_replayed(call: Call, seconds: float = DEFAULT_SECONDS) -> float:
     """Milliseconds a replay of the call from a CUDA graph."""
-    stream, graph = _capture_stream(), torch.cuda.CUDAGraph()
+    stream, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
+    if stream == torch.cuda.default_stream():  # any other may stand for a share of the processors
+        stream = _capture_stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         call()  # compiles, and sets up the libraries' workspaces for this stream

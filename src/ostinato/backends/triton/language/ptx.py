@@ -11,6 +11,7 @@ from ostinato.backends.triton.language import MAX_POLLS, Value, Values
 
 # One try suspends the thread for a while, so this many take minutes; only a broken launch waits that long.
 MAX_BARRIER_TRIES = gl.constexpr(1 << 28)
+MAX_BARRIER_TESTS = gl.constexpr((1 << 32) - 1)  # a test takes tens of cycles, so these take about a minute
 # Of a warp. With 32, compute-sanitizer can follow the handovers: it credits an arrival to its own thread alone.
 ARRIVING_LANES = gl.constexpr(1)
 
@@ -300,9 +301,10 @@ def _bounded(attempt: str, tries: int) -> str:
 
 
 @gluon.jit
-def await_phase(barrier: Value, parity: Value) -> None:
-    TRY: gl.constexpr = "mbarrier.try_wait.parity.shared.b64 p, [$1], $2; @p bra DONE;"
-    _run(_bounded(TRY, MAX_BARRIER_TRIES), (barrier, parity))
+def await_phase(barrier: Value, parity: Value, SUSPENDS: gl.constexpr) -> None:
+    """Before Hopper a thread can only spin."""
+    TRY: gl.constexpr = "mbarrier." + ("try" if SUSPENDS else "test") + "_wait.parity.shared.b64 p, [$1], $2;"
+    _run(_bounded(TRY + " @p bra DONE;", MAX_BARRIER_TRIES if SUSPENDS else MAX_BARRIER_TESTS), (barrier, parity))
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""A Hopper block's work: its items, and which sequences its tiles hold.
+"""A block's work: its items, and which sequences its tiles hold.
 
 With `lengths`, teams that run in several waves take the sequences longest first, so that the later teams end early.
 Each tile then keeps its sequences' numbers in shared memory.

@@ -45,11 +45,11 @@ def _await_inbox(block: Block, item: Item, levels: Values, CONFIG: gl.constexpr)
     if CONFIG.is_guarded and GEOMETRY.gather == "cluster":  # this much is done while the product runs
         operand = smem.operand_of(item, GEOMETRY)
         chunk = operand.address + gl.minimum(lanes.row_lane(), PRODUCT.chunks - 1) * PRODUCT.chunk_bytes
-        smem.await_full(operand)
+        smem.await_full(operand, GEOMETRY)
         scales = ptx.load_shared(chunk + scale_offset(PRODUCT), 1, gl.int32)
         is_alarmed = fallback.is_alarming(scales[0], levels[0])
     if PRODUCT.reducers == 1:
-        smem.await_full(inbox)
+        smem.await_full(inbox, GEOMETRY)
     else:
         count = block.tile_rows * (4 * PRODUCT.sources * PRODUCT.gates * PRODUCT.units)
         scales_bytes = 32 * PRODUCT.reducers * CONFIG.is_guarded

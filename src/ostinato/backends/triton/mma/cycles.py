@@ -1,4 +1,4 @@
-"""Predicted cycles of the Hopper scan. The terms follow the kernel."""
+"""Predicted cycles of the mma scan. The terms follow the kernel."""
 
 from math import hypot
 

@@ -23,7 +23,8 @@ def feed_operands(buffers: Fields, block: Block, products: Value, GEOMETRY: gl.c
             starts = polled_words(round, GEOMETRY)
             vectors = poll([posted + start for start in starts], item.step)
             if round == 0:
-                ptx.await_phase(freed, operand.parity ^ 1)  # a new barrier counts as just past this phase
+                # A new barrier counts as just past this phase.
+                ptx.await_phase(freed, operand.parity ^ 1, GEOMETRY.suspends_in_wait)
             store_untagged([operand.address + start.to(gl.int32) * 4 for start in starts], vectors)
         ptx.arrive_as_warp(operand.barrier)
         item = after(item, block, zero, 1)
@@ -57,6 +58,6 @@ def feed_inputs(args: Fields, block: Block, CONFIG: gl.constexpr) -> None:
         encoded = encode(release(loaded, CONFIG.stage.dtype), False, CONFIG.is_guarded, CONFIG.format, PRODUCT)
         item = after(item, block, zero, 1)
         loaded = _load_input(args, block, item, CONFIG)
-        ptx.await_phase(freed, operand.parity ^ 1)
+        ptx.await_phase(freed, operand.parity ^ 1, CONFIG.geometry.suspends_in_wait)
         store_locally(operand.address, encoded, CONFIG.format, PRODUCT)
         ptx.arrive_as_warp(operand.barrier)

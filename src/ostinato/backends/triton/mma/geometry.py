@@ -1,4 +1,4 @@
-"""How a Hopper block holds its share of a stage: warps, registers and shared memory."""
+"""How a block holds its share of a stage: warps, registers and shared memory."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -171,6 +171,7 @@ class Geometry:
     cell_groups: int = 1  # warpgroups that run the cell; two take tiles by turns
     registers: Registers = Registers(0, 0, 0)  # noqa: RUF009 (it is immutable)
     reduced_words: int = 0
+    suspends_in_wait: bool = True
 
     @cached_property
     def units(self) -> int:

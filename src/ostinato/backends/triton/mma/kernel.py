@@ -1,4 +1,4 @@
-"""The Hopper scan, for both passes.
+"""The mma scan, for both passes.
 
 A team of blocks holds one direction's weights and some tiles of up to eight sequences. An item is one step of one
 tile. The warps of a block have roles, which pass items on through buffers in shared memory:
@@ -32,7 +32,7 @@ def _multiply_items(
             fed, freed = smem.fed_operand_of(item, block, GEOMETRY)
         if CONFIG.stage.input_size:
             input_inbox = smem.input_inbox_of(item, GEOMETRY)
-            smem.await_full(fed)
+            smem.await_full(fed, GEOMETRY)
             product.multiply(input_weights, fed.address, input_inbox, 0, 8, CONFIG.of_input)
             if CONFIG.is_guarded:
                 product.report_scales(fed.address, input_inbox, 0, GEOMETRY.input_product)
@@ -43,7 +43,7 @@ def _multiply_items(
         if GEOMETRY.gather == "cluster":
             smem.await_cluster_bytes(operand, block.tile_rows * (GEOMETRY.gathered_bytes // 8), ptx.thread_index() == 0)
         else:
-            smem.await_full(operand)
+            smem.await_full(operand, GEOMETRY)
         if CONFIG.is_guarded and GEOMETRY.gather != "cluster":  # there the cell reads the scales itself
             product.report_scales(operand.address, inbox.address, inbox.barrier, PRODUCT)
         product.multiply(weights, operand.address, inbox.address, inbox.barrier, block.tile_rows, CONFIG)
@@ -77,7 +77,8 @@ def _scan_stage(
 ) -> None:
     GEOMETRY: gl.constexpr = CONFIG.geometry
     smem.set_up(tiling.tiles, tiling.tile_rows, GEOMETRY)
-    pdl.await_earlier_kernels()
+    if CONFIG.starts_early:
+        pdl.await_earlier_kernels()
     direction = gl.program_id(2) + tiling.first_direction
     rows_ahead = places.rows_in_steps(args, direction, tiling.steps_ahead, CONFIG.stage)
     span = places.own_span(args, direction, launched, CONFIG.stage)

@@ -1,4 +1,4 @@
-"""Launching the Hopper scan."""
+"""Launching the mma scan."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,6 +32,7 @@ class StageConfig(Constants):
     reader: Geometry  # of the stage that multiplies what this one publishes
     matrix: PackedMatrix
     matrices: tuple[PackedMatrix, ...]  # all that the launch multiplies
+    starts_early: bool  # whether the device can start a kernel before the last has ended
     is_guarded: bool = False  # see `fallback`
     is_input: bool = False
 
@@ -110,13 +111,13 @@ class MmaScan(KernelScan):
             stages = (replace(stages[0], reduce=reduce_in_cluster, block_units=geometries[0].units),)
         matrices = _packed_matrices(stages, geometries[0].product, fusable_input(self.problem))
         self.stages, self.packer = stages, Packer(matrices, self.device)
-        multiplied = matrices[: len(stages) + self.fuses_input]
+        multiplied, early = matrices[: len(stages) + self.fuses_input], self.device.starts_kernels_early
         configs = tuple(
-            StageConfig(stage, geometries[index], geometries[index - 1], matrices[index], multiplied)
+            StageConfig(stage, geometries[index], geometries[index - 1], matrices[index], multiplied, early)
             for index, stage in enumerate(stages)
         )
         # A cooperative launch wants most of the processors at once, so only the others start early.
-        start = {"launch_cooperative_grid": team.is_global, "launch_pdl": not team.is_global}
+        start = {"launch_cooperative_grid": team.is_global, "launch_pdl": early and not team.is_global}
         options = {"cluster": team.cluster, "num_warps": 16, "maxnreg": 128, **start}
         self.kernel = Kernel.shared(mma_scan, LaunchConfig(configs, team.shared_kilobytes), self.device, **options)
 

@@ -82,6 +82,7 @@ class PackedMatrix(Constants):
 
 @dataclass(frozen=True, repr=False)
 class Matrices(Constants):
+    starts_early: bool
     first: PackedMatrix
     second: PackedMatrix | None = None
 
@@ -162,7 +163,7 @@ def _pack_rows(matrices: Values, buffer: Value, program: Value, MATRIX: tl.const
 @triton.jit
 def pack_weights(matrices: Values, buffer: Value, MATRICES: tl.constexpr) -> None:
     FIRST: tl.constexpr = MATRICES.first
-    pdl.await_earlier_and_admit_next(True)
+    pdl.await_earlier_and_admit_next(MATRICES.starts_early)
     if MATRICES.second is None or tl.program_id(0) < FIRST.programs:
         _pack_rows(matrices[0], buffer, tl.program_id(0), FIRST)
     else:
@@ -175,8 +176,8 @@ class Packer:
     def __init__(self, shapes: tuple[PackedMatrix, ...], device: Device) -> None:
         self.shapes = shapes
         warps = min(MAX_WARPS, max(2, shapes[0].program_rows * shapes[0].pass_depth // 512))
-        options = {"num_warps": warps, "num_stages": 1, "launch_pdl": True}
-        self.kernel = Kernel.shared(pack_weights, Matrices(*shapes), device, **options)
+        options = {"num_warps": warps, "num_stages": 1, "launch_pdl": device.starts_kernels_early}
+        self.kernel = Kernel.shared(pack_weights, Matrices(device.starts_kernels_early, *shapes), device, **options)
 
     def __call__(self, matrices: tuple[tuple[Tensor, ...], ...]) -> Tensor:
         """The second may be left out, so that plans share the kernel whether or not they fuse the input."""

@@ -1,4 +1,4 @@
-"""Plans for the Hopper scan: one block, a cluster or the whole GPU holds the weights."""
+"""Plans for the mma scan: one block, a cluster or the whole GPU holds the weights."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class MmaPlan(PredictedPlan):
 
     @property
     def family(self) -> str:  # type: ignore[override]
-        return "hopper " + ("grid" if self.team.is_global else "cluster" if self.team.blocks > 1 else "block")
+        return "mma " + ("grid" if self.team.is_global else "cluster" if self.team.blocks > 1 else "block")
 
     def waiting_blocks(self, directions: int) -> int:
         return self.team.blocks * (self.teams * self.directions_at_once if self.team.is_global else 1)
@@ -70,7 +70,7 @@ class MmaPlan(PredictedPlan):
 
 
 def mma_plans(problem: Problem, device: Device) -> Iterator[MmaPlan]:
-    if not device.resident_clusters:
+    if not device.has_ptx:
         return
     # Training shares inference's favourites: its own took 0.97 to 1.07 times as long on an H200.
     for team, handicap in _handicaps(problem._replace(batch=0, steps=0, is_ragged=False, saves=False), device):

@@ -1,4 +1,4 @@
-"""Sharing a Hopper block's registers among its roles. Their needs are fitted to the compiler's reports of spills."""
+"""Sharing a block's registers among its roles. Their needs are fitted to the compiler's reports of spills."""
 
 from dataclasses import replace
 
@@ -36,6 +36,15 @@ def with_registers(problem: Problem, stage: Geometry) -> Geometry:
         product, cell, last = product - spare, min(MAX_REGISTERS, cell + spare), min(MAX_REGISTERS, last + spare)
     held = replace(stage.product, register_limit=(product - working) // FRAGMENT_REGISTERS)
     return replace(stage, product=held, cell_groups=1 + doubles_cell, registers=Registers(product, cell, last))
+
+
+def with_equal_registers(problem: Problem, stage: Geometry) -> Geometry | None:
+    """For a GPU whose warps cannot trade registers. None if the cell or the feeder would spill."""
+    share, cell = TOTAL_REGISTERS // 4, _cell_needs(problem, stage)
+    if max(cell, _feeder_needs(stage)) > share:
+        return None
+    held = replace(stage.product, register_limit=(share - _product_needs_besides_weights(stage)) // FRAGMENT_REGISTERS)
+    return replace(stage, product=held, cell_groups=1 + (not stage.fed_product), registers=Registers(*[share] * 3))
 
 
 def _cell_needs(problem: Problem, stage: Geometry) -> int:

@@ -1,4 +1,4 @@
-"""The buffers in shared memory that join the roles of a Hopper block, and their barriers. See `Geometry`."""
+"""The buffers in shared memory that join the roles of a block, and their barriers. See `Geometry`."""
 
 from typing import NamedTuple
 
@@ -46,15 +46,15 @@ def fed_operand_of(item: Item, block: Block, GEOMETRY: gl.constexpr) -> Values:
 
 
 @gluon.jit
-def await_full(buffer: Buffer) -> None:
-    ptx.await_phase(buffer.barrier, buffer.parity)
+def await_full(buffer: Buffer, GEOMETRY: gl.constexpr) -> None:
+    ptx.await_phase(buffer.barrier, buffer.parity, GEOMETRY.suspends_in_wait)
 
 
 @gluon.jit
 def await_cluster_bytes(buffer: Buffer, count: Value, is_announcer: Value) -> None:
     """Wait until the cluster has sent `count` bytes to a buffer."""
     ptx.expect_bytes(buffer.barrier, count, is_announcer)
-    await_full(buffer)
+    ptx.await_phase(buffer.barrier, buffer.parity, True)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""Every way for a team of Hopper blocks to hold a layer's weights."""
+"""Every way for a team of blocks to hold a layer's weights."""
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -9,7 +9,7 @@ from ostinato.backends.problem import Problem
 from ostinato.backends.triton.device import Costs, Device
 from ostinato.backends.triton.mma.cycles import product_and_sending_cycles
 from ostinato.backends.triton.mma.geometry import BlockProduct, Gather, Geometry
-from ostinato.backends.triton.mma.registers import MAX_REGISTERS, with_registers
+from ostinato.backends.triton.mma.registers import MAX_REGISTERS, with_equal_registers, with_registers
 from ostinato.spec.sizes import ceil_div, next_power_of_two
 
 UNITS = (16, 32, 48, 64)  # in a block
@@ -17,6 +17,7 @@ MAX_CLUSTER = 16
 MAX_TILES = 32
 SPLITS = 2  # ways to share a product among warps that are worth trying: the best may need too much memory
 MAX_FUSED_INPUT = 256
+ALWAYS_IN_BLOCK, ALWAYS_IN_CLUSTER = 48, 128  # units, up to which an exchange through L2 is not worth planning
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ def possible_teams(problem: Problem, device: Device) -> list[Team]:
         else:
             fusings = (False, True) if fusable_input(problem) else (False,)
             options += [_Arrangement((units,), "cluster" if blocks > 1 else "local", 1, fused) for fused in fusings]
-    if (len(shapes) > 1 or hidden > 128) and not problem.reduced_words:
+    most_on_chip = ALWAYS_IN_CLUSTER if device.has_clusters else ALWAYS_IN_BLOCK
+    if (len(shapes) > 1 or hidden > most_on_chip) and not problem.reduced_words:
         widths = combinations(UNITS, repeat=len(shapes))
         options += [_Arrangement(units, "global", reducers) for units in widths for reducers in (1, 2, 4, 8)]
     teams = (_team(problem, device, option, split) for option in options for split in range(SPLITS))
@@ -78,15 +80,19 @@ def possible_teams(problem: Problem, device: Device) -> list[Team]:
 
 
 def _team(problem: Problem, device: Device, option: _Arrangement, split: int) -> Team | None:
-    stages = tuple(_geometry(problem, device.costs.mma, option, index, split) for index in range(len(option.units)))
+    share_registers = with_registers if device.moves_registers else with_equal_registers
+    drafts = [_geometry(problem, device, option, index, split) for index in range(len(option.units))]
+    stages = tuple(filter(None, (share_registers(problem, draft) for draft in drafts)))
+    if len(stages) < len(drafts) or stages[0].cluster > len(device.resident_clusters):
+        return None
     max_tiles = min(MAX_TILES, *((device.shared_bytes - stage.tiles_offset) // stage.tile_bytes for stage in stages))
     has_registers = all(own.product.register_limit >= 8 and own.registers.cell <= MAX_REGISTERS for own in stages)
     return Team(stages, max_tiles) if max_tiles >= 1 and has_registers else None
 
 
-def _geometry(problem: Problem, costs: Costs, option: _Arrangement, index: int, split: int) -> Geometry:
+def _geometry(problem: Problem, device: Device, option: _Arrangement, index: int, split: int) -> Geometry:
     """Of one stage. The one before it produces its operand."""
-    shape, (units, gather, reducers, fuses_input) = problem.stages[index], option
+    shape, (units, gather, reducers, fuses_input), costs = problem.stages[index], option, device.costs.mma
     groups = [ceil_div(each.width, own * reducers) for each, own in zip(problem.stages, units, strict=True)]
     product = BlockProduct(
         units=units[index],
@@ -106,7 +112,7 @@ def _geometry(problem: Problem, costs: Costs, option: _Arrangement, index: int, 
         inputs = _splits(replace(product, chunk_width=width, chunks=chunks, operand_gates=chunks), costs)[0]
     blocks, product = groups[index] * reducers, _splits(product, costs)[split]
     geometry = Geometry(blocks, gather, shape.states, product, inputs, reduced_words=problem.reduced_words)
-    return with_registers(problem, geometry)
+    return replace(geometry, suspends_in_wait=device.suspends_in_wait)
 
 
 def _splits(product: BlockProduct, costs: Costs) -> list[BlockProduct]:

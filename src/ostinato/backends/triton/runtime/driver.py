@@ -33,8 +33,11 @@ class Driver:
         compiled = kernel.compile(arguments)
         triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)  # Triton 3.6 runs a C compiler
 
+    def loadable(self, kernel: Any, arguments: tuple[Any, ...]) -> Any:
+        return kernel.compile(arguments)
+
     def load(self, kernel: Any, arguments: tuple[Any, ...]) -> Loaded:
-        compiled, cluster = kernel.compile(arguments), kernel.cluster
+        compiled, cluster = self.loadable(kernel, arguments), kernel.cluster
         try:
             run = compiled.run  # reading it loads the kernel
         except OutOfResources as error:

@@ -49,6 +49,9 @@ class StepwisePlan(TiledPlan):
             cell = values * (costs.backward_value if problem.backward else costs.forward_value)
             waves = ceil_div(tile.blocks * self.teams * problem.directions, device.processors)
             step = costs.step + waves * (costs.wave + product + cell)
+            weights = problem.directions * shape.product_gates * shape.width * depth * problem.element_bytes
+            if weights > device.l2_bytes:
+                step = max(step, weights / device.costs.gpu.bytes_per_microsecond)
             total += problem.steps * (step + max(step, device.costs.host.step)) / 2
         return total + inputs
 
@@ -76,10 +79,12 @@ def _own_product_plans(problem: Problem, device: Device) -> Iterator[StepwisePla
     # Fusing saves a launch and a round trip through memory, but TF32 operands must then be rounded as they come.
     is_worthwhile = is_direct or (problem.batch >= 1024 and problem.precision == "half" and problem.input_size % 8 == 0)
     fuses_input = is_worthwhile and not problem.backward and problem.input_size > 0
+    # A direct product holds more at once, and without `wgmma` its operands too are in registers.
+    most_elements = MAX_ELEMENTS // 2 if is_direct and not device.has_wgmma else MAX_ELEMENTS
     for rows, results, warps, splits, depth_bytes in STREAMED_SHAPES:
         depth = depth_bytes // problem.element_bytes
         tiles = tuple(tile_of(shape, rows, results, splits, depth) for shape in problem.stages)
-        if rows >= 2 * max(problem.batch, 8) or rows * max(tile.units for tile in tiles) > MAX_ELEMENTS * 32 * warps:
+        if rows >= 2 * max(problem.batch, 8) or rows * max(tile.units for tile in tiles) > most_elements * 32 * warps:
             continue
         piece_bytes = (rows + results) * splits * depth_bytes * min(2, passes(problem))
         pipelining = max(1, min(4, device.shared_bytes * 3 // 4 // piece_bytes))
