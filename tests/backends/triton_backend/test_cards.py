@@ -60,7 +60,8 @@ def test_an_emulated_card_loads_its_own_ptx_within_its_own_shared_memory():
 
 
 def test_emulation_needs_a_gpu(capsys):
-    assert main(["bench", "--cpu", "--as-gpu", "a100"]) == 2
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--cpu", "--as-gpu", "a100"])
     assert "--as-gpu needs an NVIDIA GPU" in capsys.readouterr().err
 
 
