@@ -1,5 +1,6 @@
 """A call's kernels are compiled together."""
 
+import sys
 import threading
 import time
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import ostinato
+from ostinato import phases
 from ostinato.backends import ahead
 from ostinato.engine.choice import Choice, chosen
 from support.children import run_python
@@ -49,4 +51,27 @@ def test_the_rehearsal_foresees_every_kernel_whatever_the_loss_uses():
     pytest.importorskip("triton")
     cases = "[(1, 'output'), (1, 'h'), (2, 'h'), (2, 'all')]"
     child = run_python(f"import runpy\nfor case in {cases}: runpy.run_path({__file__!r})['foresee'](*case)")
+    assert child.returncode == 0, child.stderr
+
+
+def rehearse_products():
+    """On a pretended H200."""
+    from facts import pretended
+
+    with chosen(Choice(backend=pretended(lambda kernel, arguments: None))):
+        module, x = ostinato.LSTM(64, 4096, device="meta").half(), torch.empty(50, 256, 64, device="meta").half()
+        assert ostinato.explain(module, x).backward[0].method == "library"
+        assert "torch._dynamo" not in sys.modules
+
+        def needed(size, **options):
+            return phases.bytes_needed(phases.Description("gru", size, size), 200, 64, training=True, **options)
+
+        copy_of_x = 200 * 64 * 1000 * 4
+        assert needed(1000, lengths=[200] * 64).backward_weights > needed(1000).backward_weights + 0.9 * copy_of_x
+        assert needed(1001).forward > needed(1000).forward + 0.9 * copy_of_x  # padded for cuBLAS
+
+
+def test_a_rehearsal_makes_no_product_but_bytes_needed_count_its_copies():
+    pytest.importorskip("triton")
+    child = run_python(f"import runpy; runpy.run_path({__file__!r})['rehearse_products']()")
     assert child.returncode == 0, child.stderr

@@ -10,6 +10,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from functools import cache
 
+from torch import Tensor
+
+from ostinato.compat.internals import dispatch_mode_count
+
 MAX_THREADS = 12
 SILENT_SECONDS = 1.0
 
@@ -18,6 +22,11 @@ Job = Callable[[], object]
 offered_rehearsal: ContextVar[Job | None] = ContextVar("ostinato_rehearsal", default=None)
 _collector: ContextVar[Callable[[Job], None] | None] = ContextVar("ostinato_collector", default=None)
 current_collector = _collector.get
+
+
+def skips_copies(like: Tensor) -> bool:
+    """On the meta device they would import PyTorch's compiler. But `bytes_needed` counts them, in a dispatch mode."""
+    return like.is_meta and not dispatch_mode_count()
 
 
 def compile_ahead() -> bool:

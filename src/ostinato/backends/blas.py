@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato.backends.ahead import skips_copies
 from ostinato.backends.gemm import ColumnSum, Form, Gemm
 from ostinato.backends.replay import Fresh, bind_addresses
 from ostinato.compat.internals import allows_tf32, current_stream
@@ -128,7 +129,7 @@ def matmul(
     accumulate: bool = False,
 ) -> None:
     """`out = left @ right`, or `+=`, for matrices whose rows are contiguous. `out` and `left` may be batches."""
-    if out.is_meta:  # a rehearsal
+    if skips_copies(out):
         return
     sizes = out.numel() // out.shape[-1], out.shape[-1], left.shape[-2 if transpose_left else -1]
     multiplies = prod(Form(transpose_left, transpose_right).planned(*sizes))
@@ -205,6 +206,8 @@ def _multiply_in_pytorch(
 def _bind(
     out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
 ) -> Callable[[], None]:
+    if out.is_meta:  # a rehearsal
+        return lambda: None
     if not (out.is_cuda and out.dtype in DATA_TYPES and _has_cublas()):
         return partial(_multiply_in_pytorch, out, left, right, transposes, accumulate)
     transpose_left, transpose_right = transposes

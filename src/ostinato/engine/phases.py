@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ostinato.backends.ahead import offered_rehearsal
+from ostinato.backends.ahead import offered_rehearsal, skips_copies
 from ostinato.backends.blas import pytorch_would_round
 from ostinato.backends.gemm import WEIGHT_GRADIENT, ColumnSum, Gemm
 from ostinato.backends.interface import Scan, ScanArgs
@@ -281,7 +281,7 @@ def input_rows(call: Call, saved: Saved, index: int) -> Tensor:
     x = saved.inputs[index].view(-1, saved.inputs[index].shape[-1])
     if (
         index == 0
-        and not x.is_meta  # PyTorch would import its compiler for that
+        and not skips_copies(x)
         and call.schedule.layers[0].input_size
         and (active := call.sequences.active_rows(x.device)) is not None
     ):
