@@ -285,3 +285,18 @@ def test_dynamic_quantisation_works():
 def test_accelerate_says_when_it_finds_nothing():
     with pytest.warns(ostinato.SkippedModuleWarning, match=r"no torch.nn RNN or cell in Linear.*enable"):
         ostinato.accelerate(nn.Linear(2, 2))
+
+
+def test_a_thread_may_outlive_the_main_one():
+    child = run_python(
+        "import threading, torch, ostinato\n"
+        "from ostinato.backends import ahead\n"
+        "ostinato.enable()\n"
+        "def work():\n"
+        "    threading.main_thread().join()\n"
+        "    with ostinato.algorithm('simd'): torch.nn.GRU(3, 4)(torch.zeros(5, 2, 3))\n"
+        "    ahead.offered_rehearsal.set(lambda: ahead.current_collector()(lambda: print('compiled')))\n"
+        "    ahead.compile_ahead()\n"
+        "threading.Thread(target=work).start()\n"
+    )
+    assert (child.stdout, child.stderr) == ("compiled\n", "")

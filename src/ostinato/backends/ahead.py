@@ -6,13 +6,14 @@ That only fills the compiler's cache, so a rehearsal that guesses wrongly or fai
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from contextvars import ContextVar
 from functools import cache
 
 from torch import Tensor
 
 from ostinato.compat.internals import dispatch_mode_count
+from ostinato.compat.threads import FreshThreads
 
 MAX_THREADS = 12
 SILENT_SECONDS = 1.0
@@ -40,7 +41,7 @@ def compile_ahead() -> bool:
         _collector.set(jobs.append)
         rehearse()
 
-    with ThreadPoolExecutor(MAX_THREADS, "ostinato") as pool:
+    with FreshThreads(MAX_THREADS) as pool:
         # In a thread of its own, the caller's dispatch modes and profiler do not see it. It ends before any job
         # starts, since it gives the GIL away at every operation.
         if error := pool.submit(collect).exception():

@@ -6,7 +6,6 @@ A dispatch mode sees the same aten operations as ``make_fx``, without the second
 import os
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
 from itertools import islice
 from pathlib import Path
@@ -33,6 +32,7 @@ from ostinato.cells.operations import OPERATIONS, REDUCTIONS, UnsupportedOperati
 from ostinato.compat.dynamo import untraced
 from ostinato.compat.forking import DISPATCH_MODE_LOCK
 from ostinato.compat.internals import DispatchMode, is_in_custom_function
+from ostinato.compat.threads import FreshThreads
 
 _READS_VALUES = ("__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy")
 # These change a value or its gradient without an operation that could be recorded.
@@ -67,7 +67,7 @@ def record_step(cell: Cell, shape: tuple[int, int], dtype: torch.dtype) -> Nodes
 def _in_fresh_thread(function: Callable[..., Any], *arguments: Any) -> Any:
     # A fresh thread has none of the caller's modes: grad, inference, autocast, default device, saved-tensor hooks.
     # Anomaly detection alone is global.
-    with DISPATCH_MODE_LOCK, torch.autograd.set_detect_anomaly(False), ThreadPoolExecutor(max_workers=1) as thread:
+    with DISPATCH_MODE_LOCK, torch.autograd.set_detect_anomaly(False), FreshThreads() as thread:
         return thread.submit(function, *arguments).result()
 
 

@@ -1,6 +1,5 @@
 """Finding a device's facts."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -16,6 +15,7 @@ from ostinato.backends.triton.runtime.driver import resident_clusters
 from ostinato.backends.triton.runtime.launch import Kernel
 from ostinato.cells import LSTM
 from ostinato.cells.tracing import trace
+from ostinato.compat.threads import FreshThreads
 
 INTERPRETING = bool(interpreter.INTERPRETING)
 INTERPRETER = Device.of("interpreter", "cpu", 132, 227 * 1024)
@@ -29,7 +29,7 @@ def _probe(CONSTANTS: tl.constexpr) -> None:
 def gpu_facts(index: int) -> Device:
     """It tries each part of the toolchain, so that a missing one raises here and not in the middle of a call."""
     trace(LSTM)
-    with ThreadPoolExecutor(1) as pool:  # Triton hashes its own library, and may run a C compiler for its driver
+    with FreshThreads() as pool:  # Triton hashes its own library, and may run a C compiler for its driver
         pool.submit(getattr(triton.runtime.cache, "triton_key", str))
         driver = triton.runtime.driver.active
     with torch.cuda.device(index):
