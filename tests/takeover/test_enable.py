@@ -300,3 +300,26 @@ def test_a_thread_may_outlive_the_main_one():
         "threading.Thread(target=work).start()\n"
     )
     assert (child.stdout, child.stderr) == ("compiled\n", "")
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_a_batch_first_input_may_change_before_backward_on_a_cpu(name, seen):
+    module, leaf = getattr(nn, name)(5, 5, batch_first=True), torch.randn(4, 3, 5, requires_grad=True)
+
+    def gradients():
+        x = leaf.clone()
+        x += module(x)[0]
+        return torch.autograd.grad(x.square().sum(), [leaf, *module.parameters()])
+
+    wanted = gradients()
+    with ostinato.enable():
+        assert_close([gradients() for _ in range(3)], [wanted] * 3, rtol=1e-4, atol=1e-4)
+    assert seen == ["simd"] * 3
+
+
+def test_gradients_may_be_switched_on_in_inference_mode():
+    module = LAYERS["gru"]()
+    with torch.inference_mode(), torch.enable_grad():
+        wanted = module(x := torch.randn(4, 3, 5))
+        with ostinato.enable():
+            assert_close(module(x), wanted)

@@ -76,6 +76,11 @@ def _run(mode: str, operator: Any, input: Any, hx: Any, weights: list[Tensor], o
     initial = hx if mode == "LSTM" else [hx]
     if not PLAIN_WEIGHTS.issuperset(map(type, initial + weights)) or is_jit_tracing():  # a tracer takes cells apart
         return None
+    if torch.is_grad_enabled():
+        if torch.is_inference_mode_enabled():  # then PyTorch records nothing
+            return None
+        if options and options[-1] and x.is_cpu and x.is_contiguous():
+            x = input = x.clone()  # PyTorch saves a time-major copy, so the caller may change x before backward
     key = mode, options, weights[0].shape, weights[1].shape, len(weights), len(initial)
     if x is input and (results := run_shortcut(weights, key, input := compact(x), hx)):
         return results
