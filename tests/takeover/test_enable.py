@@ -9,6 +9,9 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
@@ -323,3 +326,19 @@ def test_gradients_may_be_switched_on_in_inference_mode():
         wanted = module(x := torch.randn(4, 3, 5))
         with ostinato.enable():
             assert_close(module(x), wanted)
+
+
+def test_the_rule_for_large_cells_puts_no_bound_on_a_symbolic_batch():
+    with FakeTensorMode(shape_env=(shapes := ShapeEnv())), torch.no_grad(), ostinato.enable():
+        batch = shapes.create_symintnode(shapes.create_symbol(3, ConstantSource("batch")), hint=3)
+        tensors = [torch.empty(shape, device="cuda") for shape in ((batch, 5), (batch, 7), (7, 5), (7, 7))]
+        torch.rnn_tanh_cell(*tensors)
+    assert not shapes.guards
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "error::torch.jit.TracerWarning")
+def test_the_rule_for_large_cells_reads_no_traced_size(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    with torch.no_grad(), ostinato.enable():
+        tensors = tuple(map(torch.randn, ((3, 5), (3, 7), (21, 5), (21, 7))))
+        torch.jit.trace(lambda *given: torch.gru_cell(*given).relu(), tensors, check_trace=False)

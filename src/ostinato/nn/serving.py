@@ -12,7 +12,13 @@ from torch.fx.proxy import TraceError
 
 from ostinato.backends.gpu_rivalry import cell_advantage
 from ostinato.compat.dynamo import constant, untraced
-from ostinato.compat.internals import is_any_autocast_on, is_counting_flops, is_transformed, lacks_memory
+from ostinato.compat.internals import (
+    is_any_autocast_on,
+    is_counting_flops,
+    is_jit_tracing,
+    is_transformed,
+    lacks_memory,
+)
 from ostinato.engine.call import OptionalStates, needs_gradients, schedule_of
 from ostinato.engine.choice import AUTOMATIC, current_choice
 from ostinato.engine.schedule import Schedule
@@ -90,7 +96,9 @@ def _beyond_packing(network: Network) -> str:
 def leaves_step_to_pytorch(x: Tensor, weight_ih: Tensor | None, weight_hh: Tensor | None) -> bool:
     """The commonest cases of the rules for cells, found at once, since looking the call up would cost it 10%."""
     is_left: object = is_any_autocast_on() and torch.is_autocast_enabled(x.device.type)
-    if not is_left and x.is_cuda and weight_ih is not None and weight_hh is not None:
+    # To compare a traced size would put a bound on it, or warn.
+    reads_sizes = not is_left and type(x) is Tensor and x.is_cuda and not is_jit_tracing()
+    if reads_sizes and weight_ih is not None and weight_hh is not None:
         trains, batch = weight_hh.requires_grad and torch.is_grad_enabled(), x.shape[0] if x.dim() == 2 else 1
         is_left = cell_advantage(weight_ih.numel() + weight_hh.numel(), batch, trains)
     return bool(is_left) and current_choice() is AUTOMATIC and not (WATCHERS or is_transformed())
