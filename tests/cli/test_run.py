@@ -73,3 +73,10 @@ def test_a_spawned_child_is_sped_up_too(tmp_path):
 def test_mistakes_are_named(tmp_path, words, cause):
     child = run(tmp_path, *words)
     assert (child.returncode, bool(re.search(cause, child.stderr))) == (2, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
+def test_the_program_keeps_its_processors_and_unbuffered_output(tmp_path):
+    (tmp_path / "job.py").write_text("import os, sys\nprint(os.sched_getaffinity(0), sys.stdout.write_through)")
+    child = run(tmp_path, "job.py", launcher=("-u",), OMP_PROC_BIND="true", PYTHONUNBUFFERED="")
+    assert child.stdout == f"{os.sched_getaffinity(0)} True\n", child.stderr

@@ -22,3 +22,16 @@ if os.name == "posix":
     # A child would wait for ever for its parent's pool. Released, it starts afresh on both sides.
     if RELEASES_THREADS := hasattr(TORCH_LIBRARY, "omp_pause_resource_all"):
         os.register_at_fork(before=lambda: TORCH_LIBRARY.omp_pause_resource_all(OMP_PAUSE_SOFT))
+
+
+def undo_openmp_binding() -> None:
+    """With `OMP_PROC_BIND`, importing PyTorch binds this thread to one place, and a new program would inherit that."""
+    if not (hasattr(os, "sched_setaffinity") and hasattr(TORCH_LIBRARY, "omp_get_num_places")):
+        return
+    processors: set[int] = set()
+    for place in range(TORCH_LIBRARY.omp_get_num_places()):
+        own = (ctypes.c_int * TORCH_LIBRARY.omp_get_place_num_procs(place))()
+        TORCH_LIBRARY.omp_get_place_proc_ids(place, own)
+        processors.update(own)
+    if processors:
+        os.sched_setaffinity(0, processors)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from ostinato.cli.run.inside import REPORT_VARIABLE
 from ostinato.cli.usage import UsageError
+from ostinato.compat.forking import undo_openmp_binding
 
 
 def register(commands: Any) -> None:
@@ -36,4 +37,6 @@ def run(options: argparse.Namespace) -> NoReturn:
         raise UsageError("run needs a script, or -m and a module")
     folders = filter(None, (str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")))
     settings = {"PYTHONPATH": os.pathsep.join(folders), REPORT_VARIABLE: str(os.getpid()) if options.report else ""}
-    os.execve(sys.executable, [sys.executable, *words], os.environ | settings)
+    unbuffered = ["-u"] * getattr(sys.stdout, "write_through", False)  # as torchrun asks
+    undo_openmp_binding()
+    os.execve(sys.executable, [sys.executable, *unbuffered, *words], os.environ | settings)
