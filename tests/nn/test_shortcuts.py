@@ -96,3 +96,8 @@ def test_a_changed_mode_is_noticed():
     with pytest.warns((DeprecationWarning, FutureWarning, torch.jit.TracerWarning)):
         traced = torch.jit.trace(module, x)
     assert_close(traced(2 * x), module(2 * x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "error::torch.jit.TracerWarning")
+def test_tracing_a_slice_does_not_warn():
+    torch.jit.trace(ostinato.GRUCell(3, 4), torch.randn(2, 5, 3)[:, 0], check_trace=False)

@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, get_num_threads, is_grad_enabled, strided
 
 from ostinato.compat.dynamo import untraced
-from ostinato.compat.internals import TensorGuards, allows_tf32, current_gpu, dispatch_mode_count, is_forward_mode
+from ostinato.compat.internals import (
+    TensorGuards,
+    allows_tf32,
+    current_gpu,
+    dispatch_mode_count,
+    is_forward_mode,
+    is_jit_tracing,
+)
 from ostinato.engine import phases
 from ostinato.engine.call import Call
 from ostinato.engine.choice import current_choice
@@ -45,7 +52,8 @@ def _states(hx: Any) -> Any:
 @untraced
 def compact(x: Tensor) -> Tensor:
     """A small slice, such as one step of a batch-first tensor, is copied at once so that its call can be cached."""
-    return x if x.is_contiguous() or x.numel() > SMALL_INPUT or x.layout != strided else x.contiguous()
+    stays = x.is_contiguous() or is_jit_tracing() or x.numel() > SMALL_INPUT or x.layout != strided
+    return x if stays else x.contiguous()
 
 
 @untraced
