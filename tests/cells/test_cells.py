@@ -255,7 +255,7 @@ def test_tracing_inside_checkpointing_and_backward(reentrant):
 @pytest.mark.parametrize(
     ("expression", "message"),
     [
-        (torch.sin, "aten.sin"),
+        (torch.lgamma, "aten.lgamma"),
         (torch.rand_like, "aten.rand_like"),
         (lambda x: x - x.mean(0, keepdim=True), "aten.mean"),
         (lambda x: x.half(), "torch.float16"),

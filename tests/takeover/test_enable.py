@@ -9,6 +9,9 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
@@ -285,3 +288,57 @@ def test_dynamic_quantisation_works():
 def test_accelerate_says_when_it_finds_nothing():
     with pytest.warns(ostinato.SkippedModuleWarning, match=r"no torch.nn RNN or cell in Linear.*enable"):
         ostinato.accelerate(nn.Linear(2, 2))
+
+
+def test_a_thread_may_outlive_the_main_one():
+    child = run_python(
+        "import threading, torch, ostinato\n"
+        "from ostinato.backends import ahead\n"
+        "ostinato.enable()\n"
+        "def work():\n"
+        "    threading.main_thread().join()\n"
+        "    with ostinato.algorithm('simd'): torch.nn.GRU(3, 4)(torch.zeros(5, 2, 3))\n"
+        "    ahead.offered_rehearsal.set(lambda: ahead.current_collector()(lambda: print('compiled')))\n"
+        "    ahead.compile_ahead()\n"
+        "threading.Thread(target=work).start()\n"
+    )
+    assert (child.stdout, child.stderr) == ("compiled\n", "")
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_a_batch_first_input_may_change_before_backward_on_a_cpu(name, seen):
+    module, leaf = getattr(nn, name)(5, 5, batch_first=True), torch.randn(4, 3, 5, requires_grad=True)
+
+    def gradients():
+        x = leaf.clone()
+        x += module(x)[0]
+        return torch.autograd.grad(x.square().sum(), [leaf, *module.parameters()])
+
+    wanted = gradients()
+    with ostinato.enable():
+        assert_close([gradients() for _ in range(3)], [wanted] * 3, rtol=1e-4, atol=1e-4)
+    assert seen == ["simd"] * 3
+
+
+def test_gradients_may_be_switched_on_in_inference_mode():
+    module = LAYERS["gru"]()
+    with torch.inference_mode(), torch.enable_grad():
+        wanted = module(x := torch.randn(4, 3, 5))
+        with ostinato.enable():
+            assert_close(module(x), wanted)
+
+
+def test_the_rule_for_large_cells_puts_no_bound_on_a_symbolic_batch():
+    with FakeTensorMode(shape_env=(shapes := ShapeEnv())), torch.no_grad(), ostinato.enable():
+        batch = shapes.create_symintnode(shapes.create_symbol(3, ConstantSource("batch")), hint=3)
+        tensors = [torch.empty(shape, device="cuda") for shape in ((batch, 5), (batch, 7), (7, 5), (7, 7))]
+        torch.rnn_tanh_cell(*tensors)
+    assert not shapes.guards
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "error::torch.jit.TracerWarning")
+def test_the_rule_for_large_cells_reads_no_traced_size(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    with torch.no_grad(), ostinato.enable():
+        tensors = tuple(map(torch.randn, ((3, 5), (3, 7), (21, 5), (21, 7))))
+        torch.jit.trace(lambda *given: torch.gru_cell(*given).relu(), tensors, check_trace=False)
