@@ -8,6 +8,7 @@ import logging
 import os
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from importlib import metadata
@@ -60,6 +61,7 @@ def gluonts_fit() -> Program:
     from lightning import seed_everything
 
     logging.disable(logging.WARNING)
+    warnings.filterwarnings("ignore", module="gluonts|lightning")
     start, hours = pandas.Period("2024-01-01", "h"), numpy.arange(2000)
     series = [{"start": start, "target": 5 + numpy.sin(hours / 4 + shift)} for shift in range(32)]
 

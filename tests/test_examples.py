@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import ostinato
+from ostinato.nn.shortcuts import run_shortcut
+from support.scans import example
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -42,11 +44,13 @@ def test_the_python_in_the_docs_runs(page):
 
 
 def test_the_python_in_the_readme_runs():
-    """It is written for a GPU, and for a reader who has data and a model."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    names = {"x": torch.randn(5, 2, 80, device=device), "lengths": [3, 5], "model": torch.nn.GRU(4, 4)}
-    exec(PAGES["README.md"].replace(".cuda()", f".to({device!r})"), names)
-    assert isinstance(names["model"], ostinato.GRU)
+    """It is written for a reader who has data and a step."""
+    step, xs, state = example("MinGRU", 8, 2, 5)
+    names = {"x": torch.randn(5, 2, 80), "lengths": [3, 5], "step": step, "xs": xs, "state": state}
+    with ostinato.disable():  # which also undoes the page's `enable`
+        exec(PAGES["README.md"], names)
+    assert not names["y"][3:, 0].any()
+    assert names["ys"].shape[:2] == (5, 2)
 
 
 def test_char_lstm_learns_the_same_curve_as_torch(run_example):
@@ -90,3 +94,25 @@ def test_bad_argument_is_named(run_example, name, argument):
     status, text = run_example(name, argument)
     assert status == 2
     assert argument.split("=")[0] in text.splitlines()[-1]
+
+
+@needs_silero
+def test_silero_runs_unchanged_on_the_kernels(run_example, monkeypatch):
+    ran = []
+
+    def watched(*given):
+        ran.append(run_shortcut(*given))
+        return ran[-1]
+
+    monkeypatch.setattr("ostinato.takeover.kernels.run_shortcut", watched)
+    status, text = run_example("unchanged_programs.py", "--programs", "silero_vad")
+    wanted, got = map(float, re.search(r"results (\S+) and (\S+)", text).groups())
+    assert (status, got) == (0, pytest.approx(wanted, abs=2e-5))
+    assert sum(results is not None for results in ran) > 900
+
+
+@pytest.mark.skipif(not find_spec("sb3_contrib"), reason="pip install sb3-contrib")
+def test_sb3_learns_the_same_curve_with_resets(run_example):
+    status, text = run_example("sb3_resets.py", "--updates", "2")
+    curves = re.findall("episode lengths (.*)", text)
+    assert status == 0 and curves == [curves[0]] * 3
