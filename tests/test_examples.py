@@ -45,7 +45,7 @@ def test_the_python_in_the_docs_runs(page):
 
 def test_the_python_in_the_readme_runs():
     """It is written for a reader who has data and a step."""
-    step, xs, state = example("MinGRU", 8, 2, 5)
+    step, xs, state = example("MinGRU", steps=5, batch=2)
     names = {"x": torch.randn(5, 2, 80), "lengths": [3, 5], "step": step, "xs": xs, "state": state}
     with ostinato.disable():  # which also undoes the page's `enable`
         exec(PAGES["README.md"], names)
