@@ -71,7 +71,7 @@ class Case:
 
 def native_with_our_masks(call, x, *tensors):
     """PyTorch's operator a layer at a time, so that a call with dropout can be compared."""
-    return native._run(call.seeded(Dropout.draw_seed(x.device) if call.is_random else None), x, *tensors)
+    return native._run(call.seeded(Dropout.draw_seed(x.device) if call.is_random else None), None, x, *tensors)
 
 
 def build_module(case, library=ostinato):
