@@ -9,6 +9,7 @@ import torch
 from ostinato.cli.bench.race import race, survey
 from ostinato.cli.bench.results import Row, Setup
 from ostinato.cli.bench.workloads import Workload
+from ostinato.compat.forking import undo_openmp_binding
 
 TIMING_SECONDS = 0.02
 
@@ -48,6 +49,7 @@ class Child:
             self.process = None
 
     def _start(self) -> None:
+        undo_openmp_binding()
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(theirs, self.device), daemon=True)
