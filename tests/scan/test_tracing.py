@@ -4,6 +4,7 @@ import itertools
 import random
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy
 import pytest
@@ -119,6 +120,15 @@ def test_a_number_that_keeps_changing_stops_being_compiled():
         explanation = ostinato.explain(scan, xs, h)
     assert "keep a number that changes in a buffer" in explanation.reason
     assert_equals_loop(scan, "loop")
+
+
+def test_a_loop_is_not_rehearsed_again_until_explain_finds_its_obstacle_gone():
+    scan = ostinato.Scan(inline(lambda self, x, h: self.mix(h) + x, mix=partial(torch.cumsum, dim=1)))
+    scan(*tensors())
+    with patch.object(compiler, "_rehearsed", side_effect=AssertionError):
+        scan(*tensors())
+    scan.step.mix = torch.tanh
+    assert_equals_loop(scan)
 
 
 def filled(self, x, h):

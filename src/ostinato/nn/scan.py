@@ -62,6 +62,7 @@ class Scan(nn.Module):
 
     def _explain(self, xs: Any, state: Any, lengths: Lengths = None, resets: Tensor | None = None) -> Explanation:
         call = self._checked(xs, state, lengths, resets)
+        self._compiler.forget_obstacles()
         phase = "training" if is_grad_enabled() else "inference"
         title = (
             f"{type(self.step).__name__}, batch {call.batch}, {call.steps} steps, {phase} on {call.inputs[0].device}"

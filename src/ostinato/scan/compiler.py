@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -29,12 +29,13 @@ from ostinato.scan.tracing import Graph, Trace, require_same_form, trace, with_b
 
 MAX_SIGNATURES = 64
 MAX_TRACES = 8  # for one signature. A step that needs more would compile kernels for ever.
+KEEPS_CHANGING = f"the step has changed {MAX_TRACES} times; keep a number that changes in a buffer"
 
 
 @dataclass
 class Traced:
     trace: Trace
-    programs: dict[Hashable, Program | Obstacle] = field(default_factory=dict)
+    program: Program | None = None
 
 
 class Prepared(NamedTuple):
@@ -81,55 +82,63 @@ class Compiler:
                 raise UnsupportedError(f'algorithm "{choice.name}" cannot serve this call: {obstacle}') from None
             return obstacle.with_traceback(None)
 
-    def _prepare(self, call: Arguments, choice: Choice) -> Prepared:
+    def _prepare(self, call: Arguments, choice: Choice, may_round: bool = True) -> Prepared:
         _refuse_tensors(call)
         device, threads = call.inputs[0].device, torch.get_num_threads()
         dtype = next((own.dtype for own in call.states if own.dtype.is_floating_point), torch.float32)
         if (chosen := route(choice, device, dtype, "loop for a step", threads)).backend == LOOP:
             raise Obstacle(chosen.reason.partition(", and PyTorch's operator")[0])
         refuse_hooks(call.subject.modules)
-        traced, (outside, assigned) = self._rehearsed(call)
-        graph = traced.trace.graph
-        pairs = list(zip(graph.entering, graph.leaving, strict=True))
-        if is_any_autocast_on() and (
-            rounded := {old.args[0]: new.dtype for old, new in pairs if new.dtype != old.dtype}
-        ):
-            call = call._replace(states=[own.to(rounded.get(at, own.dtype)) for at, own in enumerate(call.states)])
-            traced, (outside, assigned) = self._rehearsed(call)
         target = Target(chosen, choice, precision_of(torch.float32, device.type == "cuda", "matmul"))
-        key = target, call.reverse, call.lengths is None, call.resets is None
-        if key not in traced.programs:
-            try:
-                traced.programs[key] = _program(traced.trace, call, target)
-            except (Obstacle, UnsupportedError, RecursionError) as error:
-                traced.programs[key] = Obstacle(str(error))
-        if isinstance(program := traced.programs[key], Obstacle):
-            raise Obstacle(str(program))
-        return Prepared(call, traced.trace, program, outside, assigned)
-
-    def _rehearsed(self, call: Arguments) -> tuple[Traced, tuple[list[Tensor], list[Assignment]]]:
-        signature = _signature(call)
+        signature = _signature(call, target)
         known = self._known.pop(signature, [])
         self._known[signature] = known
         while len(self._known) > MAX_SIGNATURES:
             self._known.popitem(last=False)
         if isinstance(known, Obstacle):
             raise Obstacle(str(known))
-        for traced in known[::-1]:
-            if found := traced.trace.rehearse(call.subject):
-                return traced, found
         try:
-            if len(known) == MAX_TRACES:
-                raise Obstacle(f"the step has changed {MAX_TRACES} times; keep a number that changes in a buffer")
-            known.append(traced := Traced(trace(call.subject, [own[0] for own in call.inputs], call.states)))
-            if not (found := traced.trace.rehearse(traced.trace.later(call.subject))):
-                raise Obstacle("the step does not do the same at every step")
-        except Obstacle as obstacle:
-            self._known[signature] = Obstacle(str(obstacle))
-            raise
-        except Exception as error:  # the loop will raise it, if it is the step's
-            raise Obstacle(f"tracing the step raised {type(error).__name__}: {error}") from None
-        return traced, found
+            traced, found = _rehearsed(call, known)
+            graph = traced.trace.graph
+            pairs = zip(graph.entering, graph.leaving, strict=True) if may_round and is_any_autocast_on() else ()
+            if rounded := {old.args[0]: new.dtype for old, new in pairs if new.dtype != old.dtype}:
+                states = [own.to(rounded.get(at, own.dtype)) for at, own in enumerate(call.states)]
+                return self._prepare(call._replace(states=states), choice, may_round=False)
+            traced.program = traced.program or _program(traced.trace, call, target)
+        except StepError as error:
+            raise Obstacle(str(error)) from None
+        except (Obstacle, UnsupportedError, RecursionError) as error:
+            self._known[signature] = Obstacle(str(error))  # so that the loop is not slowed by a rehearsal
+            raise Obstacle(str(error)) from None
+        return Prepared(call, traced.trace, traced.program, *found)
+
+    def forget_obstacles(self) -> None:
+        """The user may have removed them. A step that keeps changing stays as it is."""
+        for signature, known in list(self._known.items()):
+            if isinstance(known, Obstacle) and str(known) != KEEPS_CHANGING:
+                del self._known[signature]
+
+
+class StepError(Exception):
+    """The loop will raise it, if it is the step's own."""
+
+
+def _rehearsed(call: Arguments, known: list[Traced]) -> tuple[Traced, tuple[list[Tensor], list[Assignment]]]:
+    """A trace that holds now. A new one joins the known ones."""
+    for traced in known[::-1]:
+        if found := traced.trace.rehearse(call.subject):
+            return traced, found
+    if len(known) == MAX_TRACES:
+        raise Obstacle(KEEPS_CHANGING)
+    try:
+        known.append(traced := Traced(trace(call.subject, [own[0] for own in call.inputs], call.states)))
+    except Obstacle:
+        raise
+    except Exception as error:
+        raise StepError(f"tracing the step raised {type(error).__name__}: {error}") from None
+    if not (found := traced.trace.rehearse(traced.trace.later(call.subject))):
+        raise Obstacle("the step does not do the same at every step")
+    return traced, found
 
 
 def _refuse_tensors(call: Arguments) -> None:
@@ -147,13 +156,14 @@ def _refuse_tensors(call: Arguments) -> None:
         raise Obstacle("the batch is empty")
 
 
-def _signature(call: Arguments) -> Hashable:
-    """What a trace holds for, beyond what its rehearsal checks."""
+def _signature(call: Arguments, target: Target) -> Hashable:
+    """What a trace and its program hold for, beyond what a rehearsal checks."""
     device, subject = call.inputs[0].device, call.subject
     casts = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     forms = *((own.shape[1:], own.dtype) for own in call.inputs), *((own.shape, own.dtype) for own in call.states)
     modes = torch.is_grad_enabled(), casts, torch.get_default_dtype(), *(own.training for own in subject.modules)
-    return device, forms, modes, subject.input_layout, subject.state_layout
+    options = target, call.reverse, call.lengths is None, call.resets is None
+    return device, forms, modes, options, subject.input_layout, subject.state_layout
 
 
 def _program(trace: Trace, call: Arguments, target: Target) -> Program:

@@ -91,7 +91,8 @@ def run_exported(call: Arguments) -> tuple[Any, Any]:
     )
     if torch.onnx.is_in_onnx_export():  # which would differentiate the loop
         tensors = [own.detach() for own in tensors]
-    finals, ys = over_time(body, *with_tensors(tensors), call.reverse, unroll=False)
+    changing, by_step, fixed = with_tensors(tensors)
+    finals, ys = over_time(body, changing, by_step, fixed, call.reverse, unroll=False)
     ys = [y.reshape(call.steps, *own.shape) for y, own in zip(ys, trial.outputs, strict=True)]
     ys = ys if active is None else [zeroed(y, active) for y in ys]
     state = subject._replace(nesting=trial.nesting).state_of(merged(finals, carried))

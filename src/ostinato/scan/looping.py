@@ -18,26 +18,33 @@ def run_loop(call: Arguments) -> tuple[Any, Any]:
     subject, active, outputs = call.subject, call.active, []
     restarts, state = call.restarts, subject.state_of(call.states)
     inputs = call.filled_inputs(active)
-    xs = [*map(subject.input_layout.unflatten, zip(*(own.unbind() for own in inputs), strict=True))]
+    by_step, order = [own.unbind() for own in inputs], slice(None, None, -1 if call.reverse else 1)
+    layout = subject.input_layout
+    xs = by_step[0] if layout.is_leaf() else [*map(layout.unflatten, zip(*by_step, strict=True))]
+    if active is None and restarts is None:
+        for x in xs[order]:
+            y, state = _pair(subject.step(x, state))
+            outputs.append(y)
+        return _stacked(outputs[order], None), state
     changes = [] if restarts is None else _changes(call, xs[0])
-    for time in range(call.steps)[:: -1 if call.reverse else 1]:
+    for time in range(call.steps)[order]:
         masks = (None if own is None else own[time] for own in (active, restarts))
         y, state = masked_step(subject, changes, xs[time], state, *masks)
         outputs.append(y)
-    flattened = [tree_flatten(y) for y in outputs[:: -1 if call.reverse else 1]]
-    ys = [
-        None if own[0] is None else torch.stack(own) for own in zip(*(leaves for leaves, _ in flattened), strict=True)
-    ]
-    ys = ys if active is None else [None if y is None else zeroed(y, active) for y in ys]
-    return flattened[0][1].unflatten(ys), state
+    return _stacked(outputs[order], active), state
+
+
+def _stacked(outputs: list[Any], active: Tensor | None) -> Any:
+    layout = tree_flatten(outputs[0])[1]
+    by_leaf = [outputs] if layout.is_leaf() else zip(*map(layout.flatten_up_to, outputs), strict=True)
+    ys = [None if own[0] is None else torch.stack(own) for own in by_leaf]
+    return layout.unflatten(ys if active is None else [None if y is None else zeroed(y, active) for y in ys])
 
 
 def masked_step(
     subject: Subject, changes: list[bool], x: Any, state: Any, is_active: Tensor | None, restarts: Tensor | None
 ) -> tuple[Any, Any]:
     """`changes` says which leaves of the state a restart zeroes."""
-    if is_active is None and restarts is None:
-        return _pair(subject.step(x, state))
     layout = subject.state_layout
     before = _leaves(state, layout)
     if restarts is not None:
@@ -56,7 +63,7 @@ def masked_step(
 
 
 def _pair(result: Any) -> Any:
-    if not (isinstance(result, tuple | list) and len(result) == 2):
+    if not (isinstance(result, (tuple, list)) and len(result) == 2):
         raise TypeError(f"the step must return a pair (y, state), got {type(result).__name__}")
     return result
 

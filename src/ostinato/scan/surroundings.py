@@ -33,7 +33,8 @@ class Surroundings:
     def __init__(self, modules: list[nn.Module]) -> None:
         self.places: list[tuple[Place, Any]] = []
         self.iterator = ""  # whose position can be neither read nor put back
-        pending, seen = deque(("self", own, True) for own in modules), {}
+        pending = deque(("self", own, True) for own in modules)
+        seen: dict[int, Any] = {}  # keeps each value, and so its id
         while pending and len(seen) < MAX_VALUES:
             name, value, is_near = pending.popleft()
             if id(value) in seen or isinstance(value, Tensor | str | int | float | None):
