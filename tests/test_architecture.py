@@ -27,7 +27,8 @@ def imports_by_part():
 def test_no_part_imports_one_that_imports_it():
     graph = imports_by_part()
     TopologicalSorter(graph).prepare()  # raises on a cycle
-    documented = ["compat", "cells", "spec", "backends", "engine", "integrations", "nn", "phases", "takeover", "cli"]
+    documented = ["compat", "cells", "spec", "backends", "engine", "integrations", "scan", "nn"]
+    documented += ["phases", "takeover", "cli"]
     for place, part in enumerate(documented):
         assert not graph[part] & set(documented[place:]), part
 

@@ -62,6 +62,14 @@ def test_char_lstm_learns_the_same_curve_as_torch(run_example):
     assert "native" not in re.search("Algorithm: .*", text)[0]
 
 
+def test_the_spiking_network_learns_the_same_curve_as_its_loop(run_example):
+    status, text = run_example("spiking_network.py", "--hidden=32", "--length=20", "--updates=60")
+    losses = torch.tensor([float(loss) for loss in re.findall(r"\b\d\.\d{4}\b", text)]).view(6, 2)
+    assert status == 0 and re.search("^(simd|persistent): the step is compiled", text, re.MULTILINE)
+    assert (losses[-1] < losses[0] - 0.8).all()
+    torch.testing.assert_close(losses[:2, 0], losses[:2, 1], rtol=0, atol=2e-3)  # later, one spike parts them
+
+
 def test_cell_speed_has_a_line_for_each_cell(run_example):
     status, text = run_example("cell_speed.py", "--hidden=8", "--batch=2", "--steps=4", "--device=cpu")
     assert text.count("the LSTM's time") == 14 and text.count("faster than its loop") == 12

@@ -81,4 +81,5 @@ class Program:
 
 def _listed(values: list[Value]) -> str:
     counts = Counter(value.name for value in values if not isinstance(value.op, str) or value.op == "random")
+    del counts["detach"]
     return ", ".join(f"{count} x {name}" if count > 1 else name for name, count in counts.items())
