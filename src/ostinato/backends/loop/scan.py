@@ -105,6 +105,7 @@ class LoopScan(Scan):
         cell, weights, is_reversed = self.layer.cell, self._widened(args, direction), self._is_reversed(direction)
         if self.layer.is_fed:
             products = x.chunk(self.layer.directions, 2)[direction]
+            products = products if weights.input_bias is None else products + weights.input_bias
         else:
             products = self.input_products(x.flatten(0, 1), weights).unflatten(0, x.shape[:2])
         if args.mask is not None:
