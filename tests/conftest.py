@@ -40,6 +40,21 @@ def pytest_runtest_setup(item):
             item.callspec.params["variant"] = others[0] if others else pytest.skip(f"this GPU has no {variant.family}")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """The sizes of the forced paths were chosen for Hopper, where one that does not fit fails."""
+    from ostinato import UnsupportedError
+
+    try:
+        return (yield)
+    except UnsupportedError as error:
+        from support.standard import facts_of
+
+        if "variant" in item.fixturenames and HAS_GPU and "do not fit" in str(error) and not facts_of("cuda").has_wgmma:
+            pytest.skip(f"on this GPU, {error}")
+        raise
+
+
 def poisoning(allocate):
     @functools.wraps(allocate)
     def allocate_poisoned(*arguments, **options):

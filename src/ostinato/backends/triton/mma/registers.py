@@ -41,7 +41,7 @@ def with_registers(problem: Problem, stage: Geometry) -> Geometry:
 def with_equal_registers(problem: Problem, stage: Geometry) -> Geometry | None:
     """For a GPU whose warps cannot trade registers. None if the cell or the feeder would spill."""
     share, cell = TOTAL_REGISTERS // 4, _cell_needs(problem, stage)
-    if max(cell, _feeder_needs(stage)) > share:
+    if max(cell - CELL_MARGIN, _feeder_needs(stage)) > share:
         return None
     held = replace(stage.product, register_limit=(share - _product_needs_besides_weights(stage)) // FRAGMENT_REGISTERS)
     return replace(stage, product=held, cell_groups=1 + (not stage.fed_product), registers=Registers(*[share] * 3))

@@ -17,7 +17,7 @@ MAX_CLUSTER = 16
 MAX_TILES = 32
 SPLITS = 2  # ways to share a product among warps that are worth trying: the best may need too much memory
 MAX_FUSED_INPUT = 256
-ALWAYS_IN_BLOCK, ALWAYS_IN_CLUSTER = 48, 128  # units, up to which an exchange through L2 is not worth planning
+ALWAYS_IN_BLOCK, ALWAYS_IN_CLUSTER = 32, 128  # units, up to which an exchange through L2 is not worth planning
 
 
 @dataclass(frozen=True)
