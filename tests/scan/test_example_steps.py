@@ -1,5 +1,6 @@
 """The steps of the benchmark, on every back end."""
 
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -100,6 +101,8 @@ def test_on_the_gpu(name, is_masked):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["MinGRU", "HeadedSLSTM", "EntityLSTM", "ChoGRU", "Sampler"])
-def test_tf32_and_bfloat16_on_the_gpu(name, dtype, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_tf32_and_bfloat16_on_the_gpu(name, dtype, request):
+    switch = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+    switch.fp32_precision = "tf32"
     check(*example(name, 64, 12, 300), dtype, "cuda", "persistent", tf32=True)
