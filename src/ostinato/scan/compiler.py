@@ -99,6 +99,8 @@ class Compiler:
             raise Obstacle(str(known))
         try:
             traced, found = _rehearsed(call, known)
+            if traced.trace.is_first_only:  # the next call may find the attribute set for good
+                raise StepError("the step reads what the step before left in an attribute")
             graph = traced.trace.graph
             pairs = zip(graph.entering, graph.leaving, strict=True) if may_round and is_any_autocast_on() else ()
             if rounded := {old.args[0]: new.dtype for old, new in pairs if new.dtype != old.dtype}:
@@ -120,7 +122,7 @@ class Compiler:
 
 
 class StepError(Exception):
-    """The loop will raise it, if it is the step's own."""
+    """An obstacle to this call alone. The loop will raise it, if it is an error of the step's own."""
 
 
 def _rehearsed(call: Arguments, known: list[Traced]) -> tuple[Traced, tuple[list[Tensor], list[Assignment]]]:

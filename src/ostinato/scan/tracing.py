@@ -63,6 +63,7 @@ class Trace:
     lines: list[Line]
     stand_ins: list[Tensor]
     ending: Any
+    is_first_only: bool = False  # the next step reads what this one leaves in an attribute
 
     def later(self, subject: Subject) -> Subject:
         """As it is from the second step on."""
@@ -79,6 +80,16 @@ class Trace:
         if run.ending != self.ending or next(rehearsal.lines, None):
             return None
         return rehearsal.outside, [own for own in run.assigned if rehearsal.numbers[id(own.tensor)] < 0]
+
+    def holds_after(self, subject: Subject, assigned: list[Assignment]) -> bool:
+        """Whether the step does the same once its attributes have what it assigned, and no longer `None`, say."""
+        snapshot = Snapshot(subject.modules, is_thorough=False)
+        try:
+            for own in assigned:
+                setattr(subject.modules[own.module], own.name, _leaf(own.tensor, own.tensor.requires_grad))
+            return self.rehearse(self.later(subject)) is not None
+        finally:
+            snapshot.restore()
 
 
 def run_once(subject: Subject, follower: Follower) -> Run:
@@ -168,7 +179,8 @@ def trace(subject: Subject, inputs: list[Tensor], states: list[Tensor]) -> Trace
     results = rewritten(results, lambda old, new: replace(new, op="carried") if old in kept else new)
     graph = Graph(results[len(states) :], [entering[at] for at in changed], [results[at] for at in changed])
     attributes = [(own.module, own.name) for own in assigned]
-    return Trace(graph, run.output_layout, run.blanks, run.nesting, attributes, writer.lines, stand_ins, run.ending)
+    made = Trace(graph, run.output_layout, run.blanks, run.nesting, attributes, writer.lines, stand_ins, run.ending)
+    return replace(made, is_first_only=bool(run.assigned) and not made.holds_after(subject, run.assigned))
 
 
 def _leaf(tensor: Tensor, requires_grad: bool) -> Tensor:

@@ -1,0 +1,51 @@
+"""Steps that keep things in attributes, write in place, or are otherwise not written as the examples are."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import ostinato
+from steps import unrolled
+from support.scans import Inline, outcome
+
+
+def tensors():
+    torch.manual_seed(0)
+    return [torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in ((4, 3, 6), (3, 6))]
+
+
+def assert_equals_loop(step, xs, h):
+    twin = copy.deepcopy(step)
+    want = outcome(lambda *own: unrolled(twin, *own), twin, xs, h)
+    torch.testing.assert_close(outcome(ostinato.Scan(step), step, xs, h), want)
+
+
+def starts_lazily(self, x, h):
+    self.kept = x if self.kept is None else self.kept / 2 + x
+    return h, (h + self.kept).tanh()
+
+
+def delays(self, x, h):
+    y, self.kept = self.kept, x
+    return y, (h + x).tanh()
+
+
+@pytest.mark.parametrize(("function", "kept"), [(starts_lazily, None), (delays, torch.zeros(3, 6).double())])
+def test_a_step_reads_what_the_one_before_left_in_an_attribute(function, kept):
+    assert_equals_loop(Inline(function, kept=kept), *tensors())
+
+
+def test_a_mask_that_the_first_step_draws_serves_all_steps():
+    def locked_dropout(self, x, h):
+        if self.mask is None:
+            self.mask = torch.empty_like(x).bernoulli_(0.5)
+        return x * self.mask, h + x
+
+    scan, (xs, h) = ostinato.Scan(Inline(locked_dropout)), tensors()
+    for _ in range(12):
+        scan.step.mask = None
+        torch.testing.assert_close(scan(xs, h)[0], xs * scan.step.mask)
+    with ostinato.algorithm("simd"):  # once it is there
+        torch.testing.assert_close(scan(xs, h)[0], xs * scan.step.mask)
