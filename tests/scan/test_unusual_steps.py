@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import ostinato
 from steps import unrolled
@@ -49,3 +50,18 @@ def test_a_mask_that_the_first_step_draws_serves_all_steps():
         torch.testing.assert_close(scan(xs, h)[0], xs * scan.step.mask)
     with ostinato.algorithm("simd"):  # once it is there
         torch.testing.assert_close(scan(xs, h)[0], xs * scan.step.mask)
+
+
+def test_a_cached_parametrization_keeps_its_values():
+    class Skew(nn.Module):
+        def forward(self, weight):
+            return weight - weight.T + torch.eye(6)
+
+    step = Inline(lambda self, x, h: (h, (self.linear(h) + x).tanh()), linear=nn.Linear(6, 6).double())
+    parametrize.register_parametrization(step.linear, "weight", Skew())
+    scan, arguments, weight = ostinato.Scan(step), tensors(), step.linear.weight
+    want = outcome(scan, step, *arguments)
+    with parametrize.cached():
+        scan(*arguments)
+        torch.testing.assert_close(step.linear.weight, weight)
+        torch.testing.assert_close(outcome(scan, step, *arguments), want)

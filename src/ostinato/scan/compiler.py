@@ -18,7 +18,7 @@ from ostinato.engine.routing import route
 from ostinato.errors import UnsupportedError
 from ostinato.scan.arguments import Arguments
 from ostinato.scan.cores import Layer, Stages, Target
-from ostinato.scan.effects import Assignment, refuse_hooks
+from ostinato.scan.effects import Assignment, fill_parametrization_cache, refuse_hooks
 from ostinato.scan.graph import Obstacle
 from ostinato.scan.layers import as_layer
 from ostinato.scan.parts import with_masks, with_products_split
@@ -97,6 +97,7 @@ class Compiler:
             self._known.popitem(last=False)
         if isinstance(known, Obstacle):
             raise Obstacle(str(known))
+        fill_parametrization_cache(call.subject.modules)
         try:
             traced, found = _rehearsed(call, known)
             if traced.trace.is_first_only:  # the next call may find the attribute set for good

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from ostinato.compat.internals import forward_hooks_of, global_forward_hooks, refresh_flat_weights
 from ostinato.scan.graph import Obstacle
@@ -28,6 +29,14 @@ def refuse_hooks(modules: list[nn.Module]) -> None:
     hooks = [*global_forward_hooks(), *(hook for module in modules for hook in forward_hooks_of(module))]
     if any(not type(hook).__module__.startswith("torch.nn.utils.") for hook in hooks):
         raise Obstacle("the step has a forward hook, which must see every step")
+
+
+def fill_parametrization_cache(modules: list[nn.Module]) -> None:
+    """Within `parametrize.cached()`, as the loop's first step would. A rehearsal would leave stand-ins there."""
+    if getattr(parametrize, "_cache_enabled", True):
+        for module in filter(parametrize.is_parametrized, modules):
+            for name in module.parametrizations:  # type: ignore[union-attr]
+                getattr(module, str(name))
 
 
 class Snapshot:
