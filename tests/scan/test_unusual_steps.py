@@ -1,6 +1,7 @@
 """Steps that keep things in attributes, write in place, or are otherwise not written as the examples are."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,3 +66,17 @@ def test_a_cached_parametrization_keeps_its_values():
         scan(*arguments)
         torch.testing.assert_close(step.linear.weight, weight)
         torch.testing.assert_close(outcome(scan, step, *arguments), want)
+
+
+@pytest.mark.parametrize("options", [{"resets": torch.ones(4, 3, dtype=torch.bool)}, {"lengths": [4, 2, 1]}])
+@pytest.mark.parametrize(
+    ("function", "state"),
+    [
+        (lambda self, x, h: (x, x if h is None else h + x), None),
+        (lambda self, x, count: (x * count, count + 1), 0),
+        (lambda self, x, state: (x, vars(state).update(h=state.h + x) or state), SimpleNamespace(h=0)),
+    ],
+)
+def test_a_state_that_masks_cannot_reach_is_refused(function, state, options):
+    with pytest.raises(ValueError, match="must be a tensor from the start"):
+        ostinato.Scan(Inline(function))(tensors()[0], state, **options)

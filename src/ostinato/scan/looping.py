@@ -12,6 +12,8 @@ from ostinato.scan.effects import Snapshot
 from ostinato.scan.nesting import leaves_in, nested_like
 from ostinato.scan.tracing import Subject, leaving_no_mark
 
+CONSTANTS = (int, float, str, type(None))  # any other object might hide a state that changes
+
 
 def run_loop(call: Arguments) -> tuple[Any, Any]:
     """The outputs, time first, and the final state."""
@@ -53,11 +55,15 @@ def masked_step(
         ]
         state = nested_like(layout.unflatten(cleared), state)
     y, state = _pair(subject.step(x, state))
+    pairs = list(zip(_leaves(state, layout), before, strict=True))
+    for new, old in pairs:
+        if not (isinstance(old, Tensor) or (new is old and isinstance(old, CONSTANTS))):
+            raise ArgumentError(
+                "with lengths or resets, each part of the state that may change must be a tensor from the start, "
+                f"got {type(old).__name__}"
+            )
     if is_active is not None:
-        kept = [
-            old if new is old else by_row(is_active, new, old)
-            for new, old in zip(_leaves(state, layout), before, strict=True)
-        ]
+        kept = [old if new is old else by_row(is_active, new, old) for new, old in pairs]
         state = nested_like(layout.unflatten(kept), state)
     return y, state
 
