@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 import ostinato
 from steps import unrolled
-from support.scans import Inline, outcome
+from support.scans import Inline, masks, outcome, reference
 
 
 def tensors():
@@ -80,3 +80,16 @@ def test_a_cached_parametrization_keeps_its_values():
 def test_a_state_that_masks_cannot_reach_is_refused(function, state, options):
     with pytest.raises(ValueError, match="must be a tensor from the start"):
         ostinato.Scan(Inline(function))(tensors()[0], state, **options)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["lengths", "resets"])
+def test_masks_hold_for_a_state_that_is_written_in_place(name, mode):
+    step = Inline(lambda self, x, state: (2 * state[0].add_(x * state[1]), state))
+    twin = Inline(lambda self, x, state: (2 * (h := state[0] + x * state[1]), (h, state[1])))
+    (xs, h), options = tensors(), {name: masks(4, 3)[name]}
+    with mode():
+        gain = h + 1
+        got = ostinato.Scan(step)(xs, (h.clone(), gain), **options)
+        torch.testing.assert_close(got, reference(twin, xs, (h, gain), **options))
+    assert got[1][1] is gain

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato.compat.internals import tree_flatten, version_of
+from ostinato.compat.internals import is_exporting, tree_flatten, version_of
 from ostinato.engine.checks import ArgumentError
 from ostinato.scan.arguments import Arguments, by_row, zeroed
 from ostinato.scan.effects import Snapshot
@@ -29,6 +29,8 @@ def run_loop(call: Arguments) -> tuple[Any, Any]:
             outputs.append(y)
         return _stacked(outputs[order], None), state
     changes = [] if restarts is None else _changes(call, xs[0])
+    if restarts is None and not is_exporting():  # a restart makes copies anyway
+        subject = subject._replace(step=_on_copies(subject))
     for time in range(call.steps)[order]:
         masks = (None if own is None else own[time] for own in (active, restarts))
         y, state = masked_step(subject, changes, xs[time], state, *masks)
@@ -68,6 +70,34 @@ def masked_step(
     return y, state
 
 
+def _on_copies(subject: Subject) -> Any:
+    """The step, sparing a state that must outlast it. After the first time, only what it wrote in place is copied."""
+    layout = subject.state_layout
+    written = set(range(layout.num_leaves))
+
+    def step(x: Any, state: Any) -> Any:
+        if not written:
+            return subject.step(x, state)
+        before = _leaves(state, layout)
+        given = [_copy(own) if at in written else own for at, own in enumerate(before)]
+        y, state = _pair(subject.step(x, nested_like(layout.unflatten(given), state)))
+        written.intersection_update(at for at, own in enumerate(given) if isinstance(own, Tensor) and version_of(own))
+        leaves = enumerate(_leaves(state, layout))
+        after = [before[at] if own is given[at] and at not in written else own for at, own in leaves]
+        return y, nested_like(layout.unflatten(after), state)
+
+    return step
+
+
+def _copy(leaf: Any) -> Any:
+    """One that counts its changes in place, even in inference mode."""
+    if not isinstance(leaf, Tensor):
+        return leaf
+    has_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+        return (leaf.clone() if leaf.is_inference() else leaf).clone()  # the first copy counts as changed
+
+
 def _pair(result: Any) -> Any:
     if not (isinstance(result, (tuple, list)) and len(result) == 2):
         raise TypeError(f"the step must return a pair (y, state), got {type(result).__name__}")
@@ -84,7 +114,7 @@ def _changes(call: Arguments, x: Any) -> list[bool]:
     """Which parts of the state the step changes. A reset may come first, so a trial finds out, and is taken back."""
     step, modules, _, layout, _ = call.subject
     snapshot, buffers = Snapshot(modules, is_thorough=True), [(own, own.clone()) for own in step.buffers()]
-    given = [own.clone() if isinstance(own, Tensor) else own for own in call.states]
+    given = [*map(_copy, call.states)]
     with torch.no_grad(), leaving_no_mark(call.inputs[0].device):
         leaves = _leaves(_pair(step(x, layout.unflatten(given)))[1], layout)
         for buffer, before in buffers:
