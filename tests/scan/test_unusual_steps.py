@@ -93,3 +93,11 @@ def test_masks_hold_for_a_state_that_is_written_in_place(name, mode):
         got = ostinato.Scan(step)(xs, (h.clone(), gain), **options)
         torch.testing.assert_close(got, reference(twin, xs, (h, gain), **options))
     assert got[1][1] is gain
+
+
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+def test_a_lazy_module_is_initialised_under_resets():
+    layers = nn.Sequential(nn.LazyLinear(6), nn.LazyBatchNorm1d()).double()
+    scan = ostinato.Scan(Inline(lambda self, x, h: (h, self.layers(h) + x), layers=layers))
+    scan(*tensors(), resets=masks(4, 3)["resets"])
+    assert (layers[0].in_features, layers[1].num_features) == (6, 6)

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
 from ostinato.compat.internals import is_exporting, tree_flatten, version_of
 from ostinato.engine.checks import ArgumentError
@@ -113,7 +115,9 @@ def _leaves(state: Any, layout: Any) -> list[Any]:
 def _changes(call: Arguments, x: Any) -> list[bool]:
     """Which parts of the state the step changes. A reset may come first, so a trial finds out, and is taken back."""
     step, modules, _, layout, _ = call.subject
-    snapshot, buffers = Snapshot(modules, is_thorough=True), [(own, own.clone()) for own in step.buffers()]
+    # A lazy module's initialisation cannot be taken back.
+    snapshot = Snapshot([own for own in modules if not isinstance(own, LazyModuleMixin)], is_thorough=True)
+    buffers = [(own, own.clone()) for own in step.buffers() if not is_lazy(own)]
     given = [*map(_copy, call.states)]
     with torch.no_grad(), leaving_no_mark(call.inputs[0].device):
         leaves = _leaves(_pair(step(x, layout.unflatten(given)))[1], layout)
