@@ -101,3 +101,13 @@ def test_a_lazy_module_is_initialised_under_resets():
     scan = ostinato.Scan(Inline(lambda self, x, h: (h, self.layers(h) + x), layers=layers))
     scan(*tensors(), resets=masks(4, 3)["resets"])
     assert (layers[0].in_features, layers[1].num_features) == (6, 6)
+
+
+def test_each_output_has_its_own_memory():
+    def function(self, x, h):
+        self.last = h = (x + h).tanh()
+        return (h, h, h.view(3, 2, 3)), h
+
+    with torch.no_grad(), ostinato.algorithm("simd"):
+        ys, h = ostinato.Scan(step := Inline(function))(*tensors())
+    assert len({own.untyped_storage().data_ptr() for own in (*ys, h, step.last)}) == 5

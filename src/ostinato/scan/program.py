@@ -68,12 +68,12 @@ class Program:
             is_read = active is not None and value in self.read_after
             hoisted.tensors[value] = with_plain_padding(result, active) if is_read else result  # type: ignore[arg-type]
         hoisted.run(self.after)
-        # Like those of a loop, the outputs are contiguous and share no memory with the arguments.
-        ys = [hoisted.over_time(own) for own in graph.outputs]
-        ys = [
-            y.contiguous() if own.scope == Scope.STATE else y.clone(memory_format=torch.contiguous_format)
-            for y, own in zip(ys, graph.outputs, strict=True)
-        ]
+        # Like those of a loop, the outputs are contiguous and share no memory with the arguments or each other.
+        ys: list[Tensor] = []
+        for value in graph.outputs:
+            y = hoisted.over_time(value)
+            is_new = value.scope == Scope.STATE and all(y.untyped_storage() is not own.untyped_storage() for own in ys)
+            ys.append(y.contiguous() if is_new else y.clone(memory_format=torch.contiguous_format))
         for value, final in zip(graph.entering, results[len(core.gives) :], strict=True):
             states[value.args[0]] = final.reshape(value.shape).to(value.dtype)
         return ys if active is None else [zeroed(y, active) for y in ys], states
