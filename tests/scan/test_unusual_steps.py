@@ -111,3 +111,8 @@ def test_each_output_has_its_own_memory():
     with torch.no_grad(), ostinato.algorithm("simd"):
         ys, h = ostinato.Scan(step := Inline(function))(*tensors())
     assert len({own.untyped_storage().data_ptr() for own in (*ys, h, step.last)}) == 5
+
+
+def test_large_integers_in_an_output_are_exact():
+    step = Inline(lambda self, ids, h: (torch.where(h > 0, ids, -1), h.tanh()))
+    assert_equals_loop(step, torch.randint(2**24, 2**40, (4, 3, 6)), tensors()[1].float())

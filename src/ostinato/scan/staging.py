@@ -46,6 +46,7 @@ def _with_borders(graph: Graph, cycle: set[Value], batch: int) -> set[Value]:
             (value.is_pointwise or value.op in (*VIEWS, "item"))
             and value.shape[:1] == (batch,)
             and value.scope == Scope.STATE
+            and (value.dtype.is_floating_point or value.dtype == torch.bool)  # a float would round a large integer
         )
         # What broadcasts to more than its operands hold is better left to PyTorch, and so is a mere view.
         is_light = is_light and (value.op == "cat" or any(own.size == value.size for own in value.operands))
