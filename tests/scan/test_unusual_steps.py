@@ -116,3 +116,11 @@ def test_each_output_has_its_own_memory():
 def test_large_integers_in_an_output_are_exact():
     step = Inline(lambda self, ids, h: (torch.where(h > 0, ids, -1), h.tanh()))
     assert_equals_loop(step, torch.randint(2**24, 2**40, (4, 3, 6)), tensors()[1].float())
+
+
+def test_operations_that_differ_over_all_steps_at_once():
+    xs, h = tensors()
+    assert_equals_loop(Inline(lambda self, x, h: (h.masked_fill(x > 0, h.mean()), (h + x).tanh())), xs, h)
+    table = nn.Embedding(3, 6, scale_grad_by_freq=True).double()
+    step = Inline(lambda self, x, h: (h, (h + self.table(x)).tanh()), table=table)
+    assert_equals_loop(step, torch.randint(3, (4, 3)), h)

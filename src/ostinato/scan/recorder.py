@@ -101,7 +101,8 @@ class Recorder(DispatchMode):
             raise Obstacle(f"aten.{name} writes to its arguments", users_line())
         if func.namespace != "aten" or name.removesuffix("_") in READS_MEMORY or torch.Tag.inplace_view in func.tags:
             raise Obstacle(f"{func.namespace}.{name} is not supported", users_line())
-        if kwargs.get("generator") is not None or func is aten.view.dtype:
+        counts_indices = name == "embedding" and args[3:] and args[3]  # `scale_grad_by_freq`, within one step
+        if kwargs.get("generator") is not None or func is aten.view.dtype or counts_indices:
             raise Obstacle(f"this form of aten.{name} is not supported", users_line())
 
     def _note_write(self, target: Tensor, name: str) -> None:
@@ -138,6 +139,8 @@ def _values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: l
         return made("expand", args[1].cast(dtype))
     if name == "index_put" and _fills_by_mask(*args):
         return made(aten.where.self, args[1][0], args[2].cast(dtype), first)
+    if name == "masked_fill" and isinstance(args[2], Value):  # which cannot take an axis of time
+        return made(aten.where.self, args[1], args[2].cast(dtype), first)
     if views := _views(name, first, args[1:], kwargs, results):
         for view in views:
             view.line = view.line if view is first else line
