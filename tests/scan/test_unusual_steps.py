@@ -124,3 +124,41 @@ def test_operations_that_differ_over_all_steps_at_once():
     table = nn.Embedding(3, 6, scale_grad_by_freq=True).double()
     step = Inline(lambda self, x, h: (h, (h + self.table(x)).tanh()), table=table)
     assert_equals_loop(step, torch.randint(3, (4, 3)), h)
+
+
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+class Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.tanh())
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (1 - ctx.saved_tensors[0] ** 2)
+
+
+@pytest.mark.parametrize("first", [Sine, Tanh])
+@pytest.mark.parametrize("has_product", [False, True])
+def test_second_derivatives_pass_through_a_functions_backward(first, has_product):
+    def function(self, x, h):
+        h = Tanh.apply(first.apply(self.linear(h) + first.apply(x).cumsum(-1)))
+        return first.apply(h.cumsum(-1)), h
+
+    def slopes(run):
+        return lambda *own: torch.autograd.grad(run(*own)[0].square().sum(), own, create_graph=True)
+
+    step, arguments = Inline(function, linear=nn.Linear(6, 6).double() if has_product else nn.Identity()), tensors()
+    with ostinato.algorithm("simd"):
+        got = outcome(slopes(ostinato.Scan(step)), step, *arguments)
+    torch.testing.assert_close(got, outcome(slopes(lambda *own: unrolled(step, *own)), step, *arguments))

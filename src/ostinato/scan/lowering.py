@@ -184,7 +184,9 @@ class Lowering:
 
     def _pointwise(self, value: Value, columns: Columns) -> Term:
         name, is_integer = value.name, not (value.dtype.is_floating_point or value.dtype == torch.bool)
-        operation: Any = {"cast": lambda x: x, "surrogate": _surrogate}.get(name) or self.operations.get(name)
+        operation: Any = {"cast": lambda x: x, "surrogate": partial(apply, "surrogate")}.get(
+            name
+        ) or self.operations.get(name)
         operation = operation or self.operations.get(f"{name}.{value.op.__name__.partition('.')[2]}")
         rounds = is_integer and any(own.dtype.is_floating_point for own in value.operands)
         if not operation or rounds or value.dtype.is_complex or (is_integer and name not in EXACT_ON_INTEGERS):
@@ -389,10 +391,6 @@ class Lowering:
     def _aten_one_hot(self, value: Value, columns: Columns, chosen: Value, size: int) -> Term:
         terms = self.term(chosen, columns.groups(size, value)), self._operand(self._counted(size), value, columns)
         return self._combined(lambda chosen, number: as_number(apply("eq", chosen, number)), columns, *terms)
-
-
-def _surrogate(result: Node, operand: Node, slope: Node) -> Node:
-    return apply("surrogate", result, operand, apply("detach", slope) if slope.operands else slope)
 
 
 def _transposed(matrices: Value) -> Value:

@@ -29,7 +29,7 @@ def run_backwards(follower: Follower) -> list[Backward]:
         name = type(ctx).__name__.removesuffix("Backward")
         if any(other.result.grad_fn is ctx for other in found):
             raise Obstacle(f"the autograd.Function {name} has several differentiable results")
-        with torch.no_grad(), follower:
+        with follower:  # with gradients, as for a second derivative
             slopes = backward_of(ctx)(ctx, ones := torch.ones_like(result))
         slopes = slopes if isinstance(slopes, tuple) else (slopes,)
         wanted = [slope for slope, is_wanted in zip(slopes, ctx.needs_input_grad, strict=False) if is_wanted]  # type: ignore[attr-defined]
@@ -53,14 +53,21 @@ def _source(follower: Follower, name: str, node: Any, number: int) -> Tensor:
 def with_surrogates(outputs: list[Value], backwards: list[Backward], writer: Writer) -> list[Value]:
     for name, result, ones, operands, slopes in reversed(backwards):
         # A later write would have replaced the result's grad_fn, so the recorder refuses it.
-        plain = marked = writer.value_of(result)
-        for tensor, slope in zip(operands, map(writer.value_of, slopes), strict=True):
-            operand = writer.value_of(tensor)
+        plain = writer.value_of(result)
+        sources, factors = ([*map(writer.value_of, own)] for own in (operands, slopes))
+        for operand, slope in zip(sources, factors, strict=True):
             if not (operand.shape == slope.shape == plain.shape and _is_linear(slope, writer.recorder.first[ones])):
                 raise Obstacle(f"the backward of the autograd.Function {name} does not scale its gradient", plain.line)
-            marked = plain.then("surrogate", marked, operand, slope)
-        outputs = rewritten(outputs, lambda old, new, plain=plain, marked=marked: marked if old is plain else new)  # type: ignore[misc]
+        # A slope may read the result, and a second derivative passes through that too.
+        outputs = _marked(outputs, plain, sources, _marked(factors, plain, sources, factors))
     return outputs
+
+
+def _marked(values: list[Value], plain: Value, operands: list[Value], slopes: list[Value]) -> list[Value]:
+    marked = plain
+    for operand, slope in zip(operands, slopes, strict=True):
+        marked = plain.then("surrogate", marked, operand, slope)
+    return rewritten(values, lambda old, new: marked if old is plain else new)
 
 
 def _is_linear(slope: Value, gradient: Value) -> bool:
