@@ -18,7 +18,7 @@ from ostinato.engine.routing import route
 from ostinato.errors import UnsupportedError
 from ostinato.scan.arguments import Arguments
 from ostinato.scan.cores import Layer, Stages, Target
-from ostinato.scan.effects import Assignment, refuse_hooks
+from ostinato.scan.effects import Assignment, fill_parametrization_cache, refuse_hooks
 from ostinato.scan.graph import Obstacle
 from ostinato.scan.layers import as_layer
 from ostinato.scan.parts import with_masks, with_products_split
@@ -97,8 +97,11 @@ class Compiler:
             self._known.popitem(last=False)
         if isinstance(known, Obstacle):
             raise Obstacle(str(known))
+        fill_parametrization_cache(call.subject.modules)
         try:
             traced, found = _rehearsed(call, known)
+            if traced.trace.is_first_only:  # the next call may find the attribute set for good
+                raise StepError("the step reads what the step before left in an attribute")
             graph = traced.trace.graph
             pairs = zip(graph.entering, graph.leaving, strict=True) if may_round and is_any_autocast_on() else ()
             if rounded := {old.args[0]: new.dtype for old, new in pairs if new.dtype != old.dtype}:
@@ -120,7 +123,7 @@ class Compiler:
 
 
 class StepError(Exception):
-    """The loop will raise it, if it is the step's own."""
+    """An obstacle to this call alone. The loop will raise it, if it is an error of the step's own."""
 
 
 def _rehearsed(call: Arguments, known: list[Traced]) -> tuple[Traced, tuple[list[Tensor], list[Assignment]]]:
