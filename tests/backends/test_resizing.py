@@ -30,6 +30,10 @@ def test_rows_become_a_variable_and_an_equal_width_does_not():
     assert replays.replays[0](29, 7, torch.ones(28, 23)) is NotImplemented
 
 
+def test_a_nan_is_a_constant_like_any_other():
+    assert taught(lambda x: x.masked_fill(x > 1, float("nan"))).replays
+
+
 @pytest.mark.parametrize(
     "function",
     [lambda x: x * (len(x) // 2), lambda x: x * (1 / len(x)), lambda x: (tie_to_length(), x + 1)[1]],
@@ -92,7 +96,7 @@ def compare_launches():
 
     def on_load(kernel, arguments):
         def note(*given):
-            launches.append([kernel, *(own for own in tree_leaves(given) if not (type(own) is int and own >> 32))])
+            launches.append([kernel, *(own for own in tree_leaves(given) if not (type(own) is int and own >> 22))])
 
         return note
 

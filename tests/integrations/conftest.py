@@ -29,10 +29,10 @@ def scans(monkeypatch):
     CALLS.clear()
     seen, run = [], Candidates.run
 
-    def spy(self, *arguments):
-        name = self.best().algorithm
-        seen.append((name, "backward" if self.problem.backward else "forward", self.problem.batch))
-        return run(self, *arguments)
+    def spy(self, like, *arguments):
+        if not like.is_meta:  # a rehearsal, before a compilation
+            seen.append((self.best().algorithm, "backward" if self.problem.backward else "forward", self.problem.batch))
+        return run(self, like, *arguments)
 
     monkeypatch.setattr(Candidates, "run", spy)
     return seen

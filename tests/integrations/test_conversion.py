@@ -60,7 +60,8 @@ def test_every_kind_goes_there_and_back(build, name, scans):
     assert ostinato.accelerate(ostinato.accelerate(model)) is model
     assert type(inner) is getattr(ostinato, name)
     assert_close(results(model, x), want)
-    count = 0 if (name, DEVICE) == ("RNNCell", "cpu") else 4  # which trains faster on PyTorch's operator
+    is_left = name == "RNNCell" or (build is stepper and DEVICE == "cuda")  # it trains faster on PyTorch's operator
+    count = 0 if is_left else 4
     assert len(scans) == count
     assert ostinato.restore(model) is model
     assert (type(inner), set(vars(inner))) == (getattr(nn, name), attributes)

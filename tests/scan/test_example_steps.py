@@ -105,4 +105,6 @@ def test_tf32_and_bfloat16_on_the_gpu(name, dtype, request):
     switch = torch.backends.cuda.matmul
     request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
     switch.fp32_precision = "tf32"
-    check(*example(name, 64, 12, 300), dtype, "cuda", "persistent", tf32=True)
+    # sLSTM's other states jump in slope where its stabiliser's maximum rounds to the other side, by luck.
+    used = (0, 1) if name == "HeadedSLSTM" else None
+    check(*example(name, 64, 12, 300), dtype, "cuda", "persistent", used, tf32=True)

@@ -98,3 +98,9 @@ def run_on_few_processors(processors=16):
         torch.cuda.synchronize()
         assert before != [str(trial.explain(Choice())) for trial in trials]
     assert before == [str(trial.explain(Choice())) for trial in trials]
+    with trials[0].settings(Choice()), torch.no_grad():
+        wanted = trials[0].forward()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # after a refusal, each call asks for its context
+            results = trials[0].forward()
+    graph.replay()
+    assert_identical(results, wanted)

@@ -50,7 +50,8 @@ def watching_launches(watch):
     bind = Kernel.bind
 
     def watched(kernel, grid, where, arguments, *others, **options):
-        return bind(kernel, watch(kernel, grid, arguments) or grid, where, arguments, *others, **options)
+        other_grid = where.type != "meta" and watch(kernel, grid, arguments)  # a rehearsal launches nothing
+        return bind(kernel, other_grid or grid, where, arguments, *others, **options)
 
     with mock.patch.object(Kernel, "bind", watched):
         yield

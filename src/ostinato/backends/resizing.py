@@ -32,9 +32,14 @@ class Sample(NamedTuple):
     constants: dict[str, Any]
 
 
+def _is_same_constant(one: Any, other: Any) -> bool:
+    if isinstance(one, float):
+        return repr(one) == repr(other)  # NaN equals itself, and 0.0 is not -0.0
+    return one is other or (not isinstance(one, Tensor) and one == other)
+
+
 def _have_equal_constants(first: Sample, second: Sample) -> bool:
-    pairs = zip(first.constants.values(), second.constants.values(), strict=True)
-    return all(one is other or (not isinstance(one, Tensor) and one == other) for one, other in pairs)
+    return all(map(_is_same_constant, first.constants.values(), second.constants.values()))
 
 
 def _for_any_length(first: Sample, second: Sample) -> Callable[..., Any] | None:

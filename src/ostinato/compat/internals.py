@@ -250,3 +250,8 @@ if not (_COMPOSITE := _find("torch._C:DispatchKey.CompositeImplicitAutograd")) o
 
     def pytorchs_own(operator: Any, *arguments: Any) -> Any:
         return operator.decompose(*arguments)
+
+
+def caches_parametrizations() -> bool:
+    """Whether this is within `parametrize.cached()`."""
+    return bool(getattr(torch.nn.utils.parametrize, "_cache_enabled", True))

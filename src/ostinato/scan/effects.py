@@ -9,7 +9,12 @@ import numpy
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ostinato.compat.internals import forward_hooks_of, global_forward_hooks, refresh_flat_weights
+from ostinato.compat.internals import (
+    caches_parametrizations,
+    forward_hooks_of,
+    global_forward_hooks,
+    refresh_flat_weights,
+)
 from ostinato.scan.graph import Obstacle
 from ostinato.scan.surroundings import OF_EVERY_MODULE, Surroundings
 
@@ -33,7 +38,7 @@ def refuse_hooks(modules: list[nn.Module]) -> None:
 
 def fill_parametrization_cache(modules: list[nn.Module]) -> None:
     """Within `parametrize.cached()`, as the loop's first step would. A rehearsal would leave stand-ins there."""
-    if getattr(parametrize, "_cache_enabled", True):
+    if caches_parametrizations():
         for module in filter(parametrize.is_parametrized, modules):
             for name in module.parametrizations:  # type: ignore[union-attr]
                 getattr(module, str(name))

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
 from ostinato.compat.internals import current_stream
 from ostinato.errors import DoesNotFitError
+
+_identities: dict[int, int] = {}  # of streams, by handle
 
 
 class Loaded(NamedTuple):
@@ -26,7 +29,10 @@ class Driver:
         """Unlike its handle, this differs between contexts' default streams, and is never used again."""
         from cuda.bindings import driver
 
-        return int(_checked(driver.cuStreamGetId(driver.CUstream(self.stream(gpu))))[0])
+        handle = self.stream(gpu)
+        if not torch.cuda.is_current_stream_capturing():  # asking would spoil a capture
+            _identities[handle] = int(_checked(driver.cuStreamGetId(driver.CUstream(handle)))[0])
+        return _identities.get(handle, handle)
 
     def prepare(self, kernel: Any, arguments: tuple[Any, ...]) -> None:
         """Put what `load` needs in Triton's cache. Any thread may do that."""
