@@ -96,3 +96,11 @@ def test_pytorchs_handle_is_left_as_it_was():
     blas.matmul(out := torch.empty_like(square), square, square, "half")
     assert math_mode() == before
     assert (out == 64).all()
+
+
+def test_a_weight_gradients_workspace_follows_the_job_up_to_the_whole():
+    def workspace(width, depth):
+        return blas.weight_gradient_workspace(torch.empty(384, width, dtype=torch.float16), depth)
+
+    assert workspace(10, 10**6) == workspace(4096, 10**4) == blas.WEIGHT_GRADIENT_WORKSPACE_BYTES
+    assert workspace(10, 1000) < workspace(10, 10_000) < blas.WEIGHT_GRADIENT_WORKSPACE_BYTES / 2

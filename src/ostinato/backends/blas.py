@@ -203,6 +203,12 @@ def _multiply_in_pytorch(
         out.baddbmm_(left, right.expand(len(out), -1, -1), beta=int(accumulate))
 
 
+def weight_gradient_workspace(out: Tensor, depth: int) -> int:
+    """Bytes. At least the left factor's size: with room for the parts alone, long narrow sums were much slower."""
+    parts, left = planned_rows(depth) // SHORTEST_PART, planned_rows(depth) * out.shape[-2] * out.itemsize
+    return min(WORKSPACE_BYTES + max(parts * 4 * out.numel(), left), WEIGHT_GRADIENT_WORKSPACE_BYTES)
+
+
 def _bind(
     out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
 ) -> Callable[[], None]:
@@ -212,8 +218,7 @@ def _bind(
         return partial(_multiply_in_pytorch, out, left, right, transposes, accumulate)
     transpose_left, transpose_right = transposes
     (*batch, rows, width), depth = out.shape, left.shape[-2 if transpose_left else -1]
-    parts = planned_rows(depth) // SHORTEST_PART if transpose_left else 0
-    gpu, size = out.get_device(), min(WORKSPACE_BYTES + parts * 4 * out.numel(), WEIGHT_GRADIENT_WORKSPACE_BYTES)
+    gpu, size = out.get_device(), weight_gradient_workspace(out, depth) if transpose_left else WORKSPACE_BYTES
 
     def layout(matrix: Tensor) -> tuple[int, ...]:
         spacing = [matrix.stride(0) if matrix.dim() == 3 else 0 for _ in batch]
