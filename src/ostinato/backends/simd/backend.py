@@ -64,7 +64,7 @@ class SimdBackend(Backend):
     def yields_to_native(
         self, network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool, is_cell: bool
     ) -> str:
-        return native_advantage(network, dtype, steps, batch, trains, self.cpu)
+        return native_advantage(network, dtype, steps, batch, trains, is_cell, self.cpu)
 
     def peak_call(self) -> tuple[Callable[[], Any], int]:
         return peak.peak_call(self.cpu, self.threads)

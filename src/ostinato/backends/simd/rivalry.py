@@ -12,7 +12,9 @@ SMALL_TRAINING_STEP, SMALL_16_BIT_TRAINING_STEP = 2**20, 2**16
 FEWEST_UNITS, WIDE_BATCH = 4, 1024
 
 
-def native_advantage(network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool, cpu: Cpu) -> str:
+def native_advantage(
+    network: Network, dtype: torch.dtype, steps: int, batch: int, trains: bool, is_cell: bool, cpu: Cpu
+) -> str:
     depth = network.state_sizes[0] + network.input_size
     step = batch * network.cell.gates * network.hidden_size * depth
     # With one layer there is no dropout, whose masks must not depend on whether a call trains.
@@ -23,7 +25,7 @@ def native_advantage(network: Network, dtype: torch.dtype, steps: int, batch: in
         return "so few units leave most lanes of a vector idle, and PyTorch fills them from the batch"
     if dtype != torch.bfloat16 or not cpu.multiplies_bfloat16:
         return ""
-    if network.cell.name == "lstm" and not network.proj_size and steps > 1:  # oneDNN fuses these
+    if network.cell.name == "lstm" and not (network.proj_size or is_cell):  # oneDNN fuses these
         is_faster = steps * step > FUSED_CALL and (batch > 1 or network.input_size > network.hidden_size)
     else:
         is_faster = step > UNFUSED_STEP and batch > MOST_MEMORY_BOUND_ROWS
