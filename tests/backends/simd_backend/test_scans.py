@@ -122,6 +122,7 @@ def test_a_weight_whose_memory_was_freed_is_refused(offset):
         (Case(input_size=64, hidden_size=256, batch=1, steps=100), False),
         (Case("gru", input_size=512, hidden_size=512, batch=32), True),
         (Case("gru", hidden_size=32, batch=32), False),
+        (Case(hidden_size=256, batch=16, steps=1), False),
     ],
     ids=str,
 )
