@@ -1,8 +1,12 @@
 """Steps that keep things in attributes, write in place, or are otherwise not written as the examples are."""
 
 import copy
+from array import array
+from collections import deque
+from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -162,3 +166,140 @@ def test_second_derivatives_pass_through_a_functions_backward(first, has_product
     with ostinato.algorithm("simd"):
         got = outcome(slopes(ostinato.Scan(step)), step, *arguments)
     torch.testing.assert_close(got, outcome(slopes(lambda *own: unrolled(step, *own)), step, *arguments))
+
+
+ROUNDINGS = {
+    "half": lambda own: own.half().float(),
+    "bfloat16": lambda own: own.to(torch.bfloat16).float(),
+    "float8": lambda own: own.to(torch.float8_e4m3fn).float(),
+    "copy": lambda own: torch.zeros_like(own, dtype=torch.half).copy_(own).float(),
+}
+
+
+@pytest.mark.parametrize("place", ["cycle", "input", "output"])
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_a_narrowing_cast_rounds(name, place):
+    def function(self, x, h):
+        at = {place: ROUNDINGS[name]}.get
+        h = at("cycle", torch.clone)(h / 2 + at("input", torch.clone)(x))
+        return at("output", torch.clone)(h), h
+
+    step, arguments = Inline(function), [own.float() for own in tensors()]
+    assert_equals_loop(step, *arguments)
+    assert (ostinato.explain(ostinato.Scan(step), *arguments).algorithm == "loop") == (place == "cycle")
+
+
+def test_only_casts_of_the_step_below_its_states_precision_are_obstacles():
+    def algorithm(function, dtype):
+        step = Inline(lambda self, x, h: (h, function(self.linear(h) + x)), linear=nn.Linear(6, 6).to(dtype))
+        return ostinato.explain(ostinato.Scan(step), *(own.to(dtype) for own in tensors())).algorithm
+
+    assert algorithm(lambda own: own.float().tanh().to(own.dtype), torch.bfloat16) == "simd"
+    assert algorithm(lambda own: own.bfloat16().half(), torch.half) == "loop"
+    assert algorithm(lambda own: own.float().double(), torch.double) == "loop"
+    with torch.autocast("cpu", torch.bfloat16):
+        assert algorithm(torch.tanh, torch.float32) == "simd"
+        assert algorithm(ROUNDINGS["bfloat16"], torch.float32) == "loop"
+
+
+@dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+    def __getitem__(self, index):
+        return self.count
+
+    def __setitem__(self, index, count):
+        self.count = count
+
+
+COUNTERS = {
+    "numpy": lambda: numpy.zeros(1),
+    "strided": lambda: numpy.zeros(4)[::2],
+    "array": lambda: array("d", [0]),
+    "bytearray": lambda: bytearray(1),
+    "deque": lambda: deque([0]),
+    "slots": Slotted,
+}
+
+
+def counts(self, x, h):
+    self.counter[0] += self.stride
+    return h, h + x if self.counter[0] < 4 else h - x
+
+
+@pytest.mark.parametrize("when", ["at once", "after tracing", "with resets"])
+@pytest.mark.parametrize("name", COUNTERS)
+def test_state_in_an_array_or_another_object_changes_at_every_step(name, when):
+    (xs, h), (step, twin) = tensors(), (Inline(counts, counter=COUNTERS[name](), stride=1) for _ in range(2))
+    scan, resets = ostinato.Scan(step), torch.zeros(4, 3, dtype=torch.bool) if when == "with resets" else None
+    if when == "after tracing":
+        step.stride = 0
+        assert ostinato.explain(scan, xs, h).algorithm == "simd"
+        step.stride = 1
+    torch.testing.assert_close(scan(xs, h, resets=resets), unrolled(twin, xs, h))
+    assert step.counter[0] == 4
+
+
+def test_an_array_that_is_too_large_to_copy_may_hold_state():
+    assert_equals_loop(Inline(counts, counter=numpy.zeros(2**20 + 1), stride=1), *tensors())
+
+
+@pytest.mark.parametrize("earlier", [0, 1000])
+@pytest.mark.parametrize("how", ["flag", "new list", "callback"])
+def test_a_log_that_is_switched_on_after_tracing_gets_every_step(how, earlier):
+    def function(self, x, h):
+        h = (h + x).tanh()
+        if self.logs:
+            log.append(h)
+        if self.callback:
+            self.callback(h)
+        return h, h
+
+    log, scan = [None] * earlier, ostinato.Scan(Inline(function, logs=False, callback=None))
+    assert ostinato.explain(scan, *tensors()).algorithm == "simd"
+    log = log if how == "flag" else log.copy()
+    vars(scan.step).update({"callback": lambda h: log.append(h)} if how == "callback" else {"logs": True})
+    ys, _ = scan(*tensors())
+    torch.testing.assert_close(torch.stack(log[earlier:]), ys)
+
+
+def seeds(self, x, h):
+    if self.seeds:
+        torch.manual_seed(0)
+    return (noise := torch.randn_like(x)), h + noise
+
+
+def seeds_the_next(self, x, h):
+    noise = torch.randn_like(x)
+    torch.manual_seed(0)
+    return noise, h + noise
+
+
+@pytest.mark.parametrize("function", [seeds, seeds_the_next])
+def test_a_seed_within_a_step_repeats_the_noise(function):
+    step, arguments, results = Inline(function, seeds=True), tensors(), []
+    for run in (ostinato.Scan(step), lambda *own: unrolled(step, *own)):
+        torch.manual_seed(0)
+        results.append(run(*arguments))
+    torch.testing.assert_close(*results)
+
+
+def test_a_seed_that_is_switched_on_after_tracing():
+    scan = ostinato.Scan(Inline(seeds, seeds=False))
+    assert ostinato.explain(scan, *tensors()).algorithm == "simd"
+    scan.step.seeds = True
+    torch.testing.assert_close(scan(*tensors()), unrolled(scan.step, *tensors()))
+
+
+@pytest.mark.parametrize("asks", [lambda x, h: x.requires_grad, lambda x, h: h.requires_grad])
+def test_requires_grad_is_that_of_the_loop(asks):
+    step = Inline(lambda self, x, h: (h, self.linear(h) + x * (1 + asks(x, h))), linear=nn.Linear(6, 6).double())
+    assert_equals_loop(step, *(own.detach() for own in tensors()))
+
+
+def test_a_hook_keeps_nothing_of_the_trial_step_for_resets():
+    step, seen = Inline(lambda self, x, h: (self.linear(h + x),) * 2, linear=nn.Linear(6, 6).double()), []
+    step.linear.register_forward_hook(lambda module, arguments, result: seen.append(result))
+    ys, _ = ostinato.Scan(step)(*tensors(), resets=masks(4, 3)["resets"])
+    torch.testing.assert_close(torch.stack(seen), ys)

@@ -16,7 +16,7 @@ from ostinato.compat.internals import (
     refresh_flat_weights,
 )
 from ostinato.scan.graph import Obstacle
-from ostinato.scan.surroundings import OF_EVERY_MODULE, Surroundings
+from ostinato.scan.surroundings import ATOMS, OF_EVERY_MODULE, Roots, Surroundings
 
 MERSENNE_BYTES = 4 * 625  # its words, and its position among them
 BOOKKEEPING = OF_EVERY_MODULE - {"_buffers", "_parameters"}
@@ -47,15 +47,15 @@ def fill_parametrization_cache(modules: list[nn.Module]) -> None:
 class Snapshot:
     """Of the modules' attributes, of the lists and dictionaries among them, and of Python's random generators.
 
-    A thorough one has all else that the step can reach. That takes too long for every call.
+    It has all else that the step can reach too. That takes too long for every call, so given what a trace found to be
+    `watched`, it has only the nearest values from there and from the attributes.
     """
 
-    def __init__(self, modules: list[nn.Module], is_thorough: bool) -> None:
+    def __init__(self, modules: list[nn.Module], watched: Roots | None = None) -> None:
         for module in modules:
             if isinstance(module, nn.RNNBase):
                 refresh_flat_weights(module)
-        self.surroundings = Surroundings(modules) if is_thorough else None
-        self.iterator = self.surroundings.iterator if self.surroundings else ""
+        others: Roots = []
         self.draws = random.getstate(), _numpy_state().raw
         self.containers: list[tuple[int, str, Any, Any]] = []
         for place, module in enumerate(modules):
@@ -64,6 +64,12 @@ class Snapshot:
             for name in attributes.keys() - BOOKKEEPING:
                 if isinstance(own := attributes[name], list | dict):
                     self.containers.append((place, name, own, own.copy()))
+                elif not isinstance(own, ATOMS):
+                    others.append((name, own))
+        if watched is None:
+            self.surroundings = Surroundings([("self", own) for own in modules], is_thorough=True)
+        else:
+            self.surroundings = Surroundings(others + watched, is_thorough=False)
 
     def restore(self) -> list[Assignment] | Obstacle:
         """Put everything back. Returns the tensors that were assigned, unless anything else changed."""
@@ -84,7 +90,7 @@ class Snapshot:
                     obstacle = Obstacle(f"the step changes its attribute {key!r}")
             now.clear()
             (now.extend if is_list else now.update)(before)
-        if self.surroundings and (name := self.surroundings.restore()):
+        if name := self.surroundings.restore():
             obstacle = obstacle or Obstacle(f"the step changes {name!r} in Python")
         return obstacle or assigned
 

@@ -77,7 +77,7 @@ def run_exported(call: Arguments) -> tuple[Any, Any]:
         return [next(sources[is_changed]) for is_changed in changes]
 
     def body(states: Tensors, given: Any, fixed: Any) -> tuple[Tensors, Tensors]:
-        (x, *masks), snapshot = given, Snapshot(subject.modules, is_thorough=False)
+        (x, *masks), snapshot = given, Snapshot(subject.modules, watched=[])
         state = layout.unflatten(merged([own.clone() for own in states], fixed[0]))
         with _Substitution(outside, fixed[1]):
             y, state = masked_step(subject, changes, subject.input_layout.unflatten(x), state, *masks)

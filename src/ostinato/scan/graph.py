@@ -39,6 +39,7 @@ class Value:
     input, state, carried, outside (number)    a leaf of the input or state, or a tensor that the step reads
     constant (tensor), full (number), count (0, 1, 2 and so on), random (in-place operator, its arguments)
     reshape, expand, cast (operand), permute (operand, order), slice (operand, axis, slice), cat (operands, axis)
+    rounded (operand)                          the operand, which must really have its dtype: the kernels keep more bits
     item (results, number)                     one of an operator's several results
     surrogate (result, operand, slope)         the result, whose gradient times the slope goes to the operand too
     """

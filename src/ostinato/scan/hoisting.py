@@ -65,7 +65,7 @@ class Hoisted:
                 return self._aligned(args[0], value).expand((*time, *value.shape))
             case "cat":
                 return torch.cat([*map(self.over_time if time else tensors.get, args[0])], len(time) + args[1])  # type: ignore[list-item]
-            case "cast":
+            case "cast" | "rounded":
                 return tensors[args[0]].to(value.dtype)
             case "item":
                 return tensors[args[0]][args[1]]

@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from ostinato.compat.internals import is_exporting, tree_flatten, version_of
+from ostinato.compat.internals import forward_hooks_of, is_exporting, tree_flatten, version_of
 from ostinato.engine.checks import ArgumentError
 from ostinato.scan.arguments import Arguments, by_row, zeroed
 from ostinato.scan.effects import Snapshot
 from ostinato.scan.nesting import leaves_in, nested_like
+from ostinato.scan.surroundings import Surroundings
 from ostinato.scan.tracing import Subject, leaving_no_mark
 
 CONSTANTS = (int, float, str, type(None))  # any other object might hide a state that changes
@@ -116,13 +117,15 @@ def _changes(call: Arguments, x: Any) -> list[bool]:
     """Which parts of the state the step changes. A reset may come first, so a trial finds out, and is taken back."""
     step, modules, _, layout, _ = call.subject
     # A lazy module's initialisation cannot be taken back.
-    snapshot = Snapshot([own for own in modules if not isinstance(own, LazyModuleMixin)], is_thorough=True)
+    snapshot = Snapshot([own for own in modules if not isinstance(own, LazyModuleMixin)])
+    hooks = Surroundings([("hook", own) for module in modules for own in forward_hooks_of(module)], is_thorough=True)
     buffers = [(own, own.clone()) for own in step.buffers() if not is_lazy(own)]
     given = [*map(_copy, call.states)]
     with torch.no_grad(), leaving_no_mark(call.inputs[0].device):
         leaves = _leaves(_pair(step(x, layout.unflatten(given)))[1], layout)
         for buffer, before in buffers:
             buffer.data.copy_(before)
+    hooks.restore()
     snapshot.restore()
     return changed_states(given, leaves)
 

@@ -155,7 +155,7 @@ class Lowering:
         if value.dtype.is_complex or columns.offsets.max() >= width or columns.pitch not in (0, width):
             raise Obstacle(f"the result of {value.name} does not have the batch as its first axis", value.line)
         if (value, is_shared) not in self.hoisted:
-            dtype = value.dtype if value.dtype.is_floating_point and value.dtype.itemsize < 8 else self.dtype
+            dtype = value.dtype if value.dtype.is_floating_point and value.dtype.itemsize in (2, 4) else self.dtype
             self.hoisted[value, is_shared] = self.new_buffer(
                 width, dtype, "step" if value.scope else "fixed", is_shared
             )
@@ -169,6 +169,8 @@ class Lowering:
             return self._read(self.carries[value].before, columns.offsets)
         if value.op in VIEWS:
             return self.term(*through(value, columns))
+        if value.op == "rounded":
+            raise Obstacle(f"a cast to {value.dtype} lies on the cycle, and the kernels would not round", value.line)
         if value.op == "item" and value.args[1] == 0 and value.args[0].name != "max":
             value = value.args[0]  # the other results of a normalisation serve only autograd
         if value.is_pointwise:

@@ -12,7 +12,7 @@ from torch.autograd.function import BackwardCFunction
 
 from ostinato.compat.dynamo import untraced
 from ostinato.compat.internals import DispatchMode, function_modes_off, written_arguments
-from ostinato.scan.graph import Obstacle, Value, joined, mapped
+from ostinato.scan.graph import Obstacle, Value, joined, mapped, values_in
 
 aten = torch.ops.aten
 LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
@@ -35,10 +35,19 @@ def users_line() -> str:
     return f'\n  File "{frame.f_code.co_filename}", line {frame.f_lineno}' if frame else ""
 
 
+def generator_state() -> bytes:
+    """Of the CPU's, which `torch.manual_seed` sets with all others."""
+    return torch.get_rng_state().numpy().tobytes()
+
+
 class Recorder(DispatchMode):
-    def __init__(self, device: torch.device, has_gradients: bool) -> None:
+    def __init__(self, states: list[Tensor], has_gradients: bool) -> None:
         super().__init__()
-        self.device, self.has_gradients = device, has_gradients
+        self.device, self.has_gradients = states[0].device, has_gradients
+        self.state_dtypes = {own.dtype for own in states}
+        self.is_autocast = False  # whether any cast within the current call is autocast's
+        torch.rand(1, device="cpu")  # or the step could set the seed that the generator has just been given
+        self.drawn = generator_state()
         self.values: dict[Tensor, Value] = {}  # tensors hash by identity, and being keys keeps them alive
         self.first: dict[Tensor, Value] = {}  # before any change in place
         self.foreign: list[Tensor] = []  # whose memory the step must not write
@@ -57,6 +66,10 @@ class Recorder(DispatchMode):
         if tensor not in self.values:
             raise Obstacle("the step reads a tensor whose origin cannot be followed", users_line())
         return self.values[tensor]
+
+    def refuse_seeding(self) -> None:
+        if generator_state() != self.drawn:
+            raise Obstacle("the step sets PyTorch's random generator, as with `manual_seed`", users_line())
 
     @untraced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,17 +93,27 @@ class Recorder(DispatchMode):
         given, options = mapped((tuple(args), kwargs), self.value_of, Tensor)
         if written:
             self._note_write(args[0], name)
+        if is_random:
+            self.refuse_seeding()
         results = func(*args, **kwargs)
+        self.drawn = generator_state() if is_random else self.drawn
         tensors = list(results) if isinstance(results, tuple | list) else [results]
         if not all(isinstance(own, Tensor) and own.layout == torch.strided for own in tensors):
             raise Obstacle("Python depends on the data, as with `if` or `item`", users_line())
         if any(own.device != self.device and own.dim() for own in tensors):
             raise Obstacle(f"aten.{name} makes a tensor on another device", users_line())
         for tensor, value in zip(tensors, _values(func, given, options, tensors, bool(written)), strict=True):
+            if self._rounds(value.dtype, (given, *options.values())):
+                value = Value("rounded", (value,), value.shape, value.dtype, line=users_line())
             is_cut = self.has_gradients and not torch.is_grad_enabled() and name != "detach"
             self.values[tensor] = value.then(aten.detach.default, value) if is_cut else value
             self.first.setdefault(tensor, self.values[tensor])
         return results
+
+    def _rounds(self, dtype: torch.dtype, arguments: Any) -> bool:
+        """Below the precision of the states. A 16-bit step that comes back from float32 does not."""
+        sources = self.state_dtypes, {own.dtype for own in values_in(arguments)}
+        return not self.is_autocast and all(any(_is_coarser(dtype, own) for own in each) for each in sources)
 
     def _refuse_unrepeatable(self, func: Any, name: str, args: Any, kwargs: Any, written: list[int]) -> None:
         selects = name == "index" and any(own is not None and own.dtype == torch.bool for own in args[1])
@@ -114,6 +137,12 @@ class Recorder(DispatchMode):
         if isinstance(target.grad_fn, BackwardCFunction):
             raise Obstacle(f"aten.{name} changes the result of an autograd.Function", users_line())
         self.overwritten |= {own for own in self.values if own is not target and own.untyped_storage() is memory}
+
+
+def _is_coarser(dtype: torch.dtype, other: torch.dtype) -> bool:
+    if not (dtype.is_floating_point and other.is_floating_point):
+        return False
+    return torch.finfo(dtype).eps > torch.finfo(other).eps or torch.finfo(dtype).max < torch.finfo(other).max
 
 
 def _values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor], writes: bool) -> list[Any]:

@@ -22,10 +22,11 @@ from ostinato.scan.spellings import SPELLINGS
 # Questions about a step's own tensors whose answers are the same at every step.
 ANSWERS = (
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "type", "element_size"),
-    *("device", "get_device", "layout", "requires_grad", "promote_types", "result_type"),
+    *("device", "get_device", "layout", "promote_types", "result_type"),
     *("is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_quantized", "is_complex", "is_floating_point"),
     "is_contiguous",
 )
+CASTS = ("to", "type", "type_as", "half", "bfloat16", "float", "copy_", "__setitem__")
 UNSEEN = ("register_hook", "detach_", "requires_grad_", "retain_grad", "backward", "grad")
 PLAIN = (bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -164,6 +165,7 @@ class Writer(Follower):
         values = (
             [] if is_real or (name in ANSWERS and name != "type") else [self.value_of(tensor) for tensor in tensors]
         )
+        recorder.is_autocast = any(casting()) and name not in CASTS and kwargs.get("dtype") is None
         recorder.mode = "watch" if is_real else "ignore" if func is functional.one_hot else "record"
         try:
             result = (func if is_real else SPELLINGS.get(func, func))(*args, **kwargs)
@@ -183,6 +185,8 @@ class Writer(Follower):
             return self.adopt(result)
         if isinstance(result, tuple | list) and result and isinstance(result[0], Tensor):
             return type(result), [self._answer(name, each) for each in result]
+        if name == "requires_grad":  # a trace serves calls with and without
+            raise Obstacle("the step reads requires_grad, which may differ from step to step", users_line())
         if not (name in ANSWERS or name == "__setitem__" or result is NotImplemented):
             raise Obstacle(f"Tensor.{name} makes Python depend on the data", users_line())
         return None, result

@@ -67,7 +67,7 @@ def _staged(graph: Graph, lowering: Lowering, inside: set[Value]) -> Staged:
         if value in states and value.dtype == lowering.dtype:
             results[value] = states[value]
         else:
-            dtype = value.dtype if value.dtype.is_floating_point else None
+            dtype = value.dtype if value.dtype.is_floating_point and value.dtype.itemsize > 1 else None
             results[value] = lowering.new_buffer(value.size // lowering.batch, dtype)
             lowering.write(results[value], value)
     return _assembled(lowering, results)

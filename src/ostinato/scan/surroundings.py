@@ -4,21 +4,30 @@ import io
 import pickle
 import random
 import sys
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
+from copy import copy
+from functools import lru_cache, partial
 from itertools import islice
 from operator import is_
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy
 from torch import Tensor, nn
 
 MAX_VALUES = 2000  # that are visited, the nearest first: a step may refer to its whole program
+MAX_ELEMENTS = 2**20  # of an array that is copied: it may be a data set
+QUICK_VALUES, QUICK_ELEMENTS = 32, 256  # what every call can afford to visit, and to copy from containers
+ATOMS = (str, int, float, type(None), ModuleType, Tensor)
+ARRAYS = (numpy.ndarray, array, bytearray)
+GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 LIBRARIES = frozenset({"torch", "numpy", "ostinato", *sys.stdlib_module_names})
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 MISSING = object()
+
+Roots = list[tuple[str, Any]]  # values, with their names
 
 
 class Place(NamedTuple):
@@ -30,21 +39,35 @@ class Place(NamedTuple):
 class Surroundings:
     """As they are now."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
+    def __init__(self, roots: Roots, is_thorough: bool) -> None:
         self.places: list[tuple[Place, Any]] = []
-        self.iterator = ""  # whose position can be neither read nor put back
-        pending = deque(("self", own, True) for own in modules)
+        self.holders: Roots = []  # the nearest values that have places
+        self.hidden = ""  # a change that could be neither seen nor taken back
+        pending = deque((*own, True) for own in roots)
+        # What modules and classes lead to is among the roots of a quick look.
+        count, skipped = (MAX_VALUES, ()) if is_thorough else (QUICK_VALUES, (nn.Module, type, *GENERATORS))
         seen: dict[int, Any] = {}  # keeps each value, and so its id
-        while pending and len(seen) < MAX_VALUES:
+        room = QUICK_ELEMENTS
+        while pending and len(seen) < count:
             name, value, is_near = pending.popleft()
-            if id(value) in seen or isinstance(value, Tensor | str | int | float | None):
+            if id(value) in seen or isinstance(value, (ATOMS, skipped)):
                 continue
             seen[id(value)] = value
             if is_near and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-                self.iterator = name
-            self.places += [(own, own.read()) for own in _places(name, value)]
+                self.hidden = f"advance the iterator {name!r}"
+            if (size := _size(value)) > MAX_ELEMENTS and isinstance(value, ARRAYS):
+                self.hidden = f"write to the large array {name!r}" if is_near else self.hidden
+                continue
+            if not is_thorough and size > room:
+                self.places += [(own, own.read()) for own in _end(name, value)]
+                continue
+            room -= size
+            places = [(own, own.read()) for own in _places(name, value)]
+            self.places += places
+            if places and len(self.holders) < QUICK_VALUES and not isinstance(value, type):
+                self.holders.append((name, value))
             leads_near = is_near and isinstance(value, nn.Module | FunctionType | MethodType | type)
-            pending += [(*own, leads_near) for own in islice(_reached(name, value), MAX_VALUES)]
+            pending += [(*own, leads_near) for own in islice(_reached(name, value), count)]
 
     def restore(self) -> str:
         """Put everything back. Returns the name of something that had changed, if anything had."""
@@ -67,6 +90,18 @@ def _is_record(value: Any) -> bool:
     return is_known and type(getattr(value, "__dict__", None)) is dict and not isinstance(value, ModuleType)
 
 
+def _size(value: Any) -> int:
+    if isinstance(value, numpy.ndarray):
+        return value.size * value.flags.writeable
+    return len(value) if isinstance(value, (list, dict, set, deque, ARRAYS)) else 0
+
+
+def _slots_of(value: Any) -> list[str]:
+    kinds = filter(_is_users, type(value).__mro__) if hasattr(type(value), "__slots__") else ()
+    return [key for kind in kinds for key, own in vars(kind).items() if isinstance(own, MemberDescriptorType)]
+
+
+@lru_cache(MAX_VALUES)
 def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for own in code.co_consts if isinstance(own, CodeType) for name in _names_in(own))]
 
@@ -94,12 +129,14 @@ def _reached(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         skipped = OF_EVERY_MODULE if isinstance(value, nn.Module) else ()
         yield from ((key, own) for key, own in vars(value).items() if key not in skipped)
         yield name, type(value)
+    yield from ((key, getattr(value, key, None)) for key in _slots_of(value))
 
 
 def _places(name: str, value: Any) -> Iterator[Place]:
     if isinstance(value, FunctionType) and _is_users(value):
-        yield from (_attribute(own, cell, "cell_contents") for own, cell in _cells_of(value))
-        yield from (_entry(own, value.__globals__) for own in _names_in(value.__code__) if own in value.__globals__)
+        yield from (_attribute(own, cell, "cell_contents") for own, cell in _cells_of(value) if own != "__class__")
+        names, scope = _names_in(value.__code__), value.__globals__
+        yield from (_entry(own, scope) for own in names if not isinstance(scope.get(own, type), ModuleType | type))
     elif isinstance(value, type):
         if _is_users(value):
             numbers = (key for key, own in vars(value).items() if isinstance(own, int | float | Tensor))
@@ -108,6 +145,11 @@ def _places(name: str, value: Any) -> Iterator[Place]:
         yield Place(name, partial(list, value), partial(_refill, value))
     elif isinstance(value, dict):
         yield _mapping(name, value)
+    elif isinstance(value, numpy.ndarray):
+        if value.flags.writeable:
+            yield _array(name, value, ..., value.tobytes)
+    elif isinstance(value, array | bytearray):
+        yield _array(name, value, slice(None), partial(bytes, value))
     elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         yield _generator(name, value.getstate, value.setstate)
     elif isinstance(value, numpy.random.RandomState):
@@ -116,10 +158,26 @@ def _places(name: str, value: Any) -> Iterator[Place]:
         yield _generator(name, lambda: value.bit_generator.state, partial(setattr, value.bit_generator, "state"))
     elif _is_record(value) and not isinstance(value, nn.Module):
         yield _mapping(name, vars(value))
+    yield from (_attribute(key, value, key) for key in _slots_of(value))
+
+
+def _end(name: str, value: Any) -> Iterator[Place]:
+    """Where a long list grows."""
+    if isinstance(value, list):
+        end = slice(len(value) - 1, None)
+        yield Place(name, partial(value.__getitem__, end), partial(value.__setitem__, end))
+
+
+def _array(name: str, owner: Any, whole: Any, read: Callable[[], bytes]) -> Place:
+    saved = copy(owner)
+    return Place(name, read, lambda before: owner.__setitem__(whole, saved))
 
 
 def _attribute(name: str, owner: Any, key: str) -> Place:
-    return Place(name, lambda: [getattr(owner, key, MISSING)], lambda before: setattr(owner, key, *before))
+    def write(before: list[Any]) -> None:
+        delattr(owner, key) if before[0] is MISSING else setattr(owner, key, *before)
+
+    return Place(name, lambda: [getattr(owner, key, MISSING)], write)
 
 
 def _entry(name: str, owner: dict[str, Any]) -> Place:

@@ -14,9 +14,10 @@ from ostinato.compat.internals import saved_tensor_hooks_off, tree_flatten
 from ostinato.scan.effects import Assignment, Snapshot
 from ostinato.scan.graph import Obstacle, Value, rewritten
 from ostinato.scan.nesting import leaves_in, nested_like, skeleton
-from ostinato.scan.recorder import Recorder
+from ostinato.scan.recorder import Recorder, generator_state
 from ostinato.scan.script import Follower, Line, Rehearsal, Writer
 from ostinato.scan.surrogates import Backward, run_backwards, with_surrogates
+from ostinato.scan.surroundings import Roots
 
 _is_followed = ContextVar("ostinato_step", default=False)
 is_step_followed = _is_followed.get  # our own modules then spell themselves as PyTorch's do
@@ -45,6 +46,7 @@ class Run(NamedTuple):
     assigned: list[Assignment]
     backwards: list[Backward]
     ending: Any  # all that, as the follower describes it
+    watched: Roots  # what the step could change in Python
 
 
 class Graph(NamedTuple):
@@ -63,6 +65,7 @@ class Trace:
     lines: list[Line]
     stand_ins: list[Tensor]
     ending: Any
+    watched: Roots
     is_first_only: bool = False  # the next step reads what this one leaves in an attribute
 
     def later(self, subject: Subject) -> Subject:
@@ -72,18 +75,18 @@ class Trace:
     def rehearse(self, subject: Subject) -> tuple[list[Tensor], list[Assignment]] | None:
         """If the step still does the same: the tensors from outside, and those of them that it assigns."""
         given = subject.input_layout.num_leaves + subject.state_layout.num_leaves
-        rehearsal = Rehearsal(self.lines, self.stand_ins, given)
+        rehearsal, drawn = Rehearsal(self.lines, self.stand_ins, given), generator_state()
         try:
-            run = run_once(subject, rehearsal)
+            run = run_once(subject, rehearsal, self.watched)
         except Exception:  # a trace will meet it again, with real tensors
             return None
-        if run.ending != self.ending or next(rehearsal.lines, None):
+        if run.ending != self.ending or next(rehearsal.lines, None) or generator_state() != drawn:
             return None
         return rehearsal.outside, [own for own in run.assigned if rehearsal.numbers[id(own.tensor)] < 0]
 
     def holds_after(self, subject: Subject, assigned: list[Assignment]) -> bool:
         """Whether the step does the same once its attributes have what it assigned, and no longer `None`, say."""
-        snapshot = Snapshot(subject.modules, is_thorough=False)
+        snapshot = Snapshot(subject.modules, self.watched)
         try:
             for own in assigned:
                 setattr(subject.modules[own.module], own.name, _leaf(own.tensor, own.tensor.requires_grad))
@@ -92,10 +95,10 @@ class Trace:
             snapshot.restore()
 
 
-def run_once(subject: Subject, follower: Follower) -> Run:
-    inputs, snapshot = subject.input_layout.num_leaves, Snapshot(subject.modules, not isinstance(follower, Rehearsal))
-    if snapshot.iterator:
-        raise Obstacle(f"the step may advance the iterator {snapshot.iterator!r}")
+def run_once(subject: Subject, follower: Follower, watched: Roots | None = None) -> Run:
+    inputs, snapshot = subject.input_layout.num_leaves, Snapshot(subject.modules, watched)
+    if watched is None and snapshot.surroundings.hidden:
+        raise Obstacle(f"the step may {snapshot.surroundings.hidden}")
     x, state = subject.input_layout.unflatten(follower.own[:inputs]), subject.state_of(follower.own[inputs:])
     token = _is_followed.set(True)
     try:
@@ -124,7 +127,9 @@ def run_once(subject: Subject, follower: Follower) -> Run:
             raise Obstacle(f"the step keeps state in its attribute {own.name!r}")
     marks = [(own.module, own.name, own.tensor) for own in assigned], [own[1:] for own in backwards]
     ending = output_layout, blanks, state_layout, follower.described((outputs, states, marks))
-    return Run(outputs, output_layout, blanks, nesting, states, assigned, backwards, ending)
+    return Run(
+        outputs, output_layout, blanks, nesting, states, assigned, backwards, ending, snapshot.surroundings.holders
+    )
 
 
 def with_blanks(outputs: Sequence[Tensor], blanks: list[int]) -> list[Any]:
@@ -161,12 +166,13 @@ def trace(subject: Subject, inputs: list[Tensor], states: list[Tensor]) -> Trace
     device, has_gradients = states[0].device, torch.is_grad_enabled()
     with DISPATCH_MODE_LOCK, leaving_no_mark(device):
         given = [_leaf(own.detach().clone(), has_gradients) for own in (*inputs, *states)]
-        writer = Writer(given, recorder := Recorder(device, has_gradients))
+        writer = Writer(given, recorder := Recorder(states, has_gradients))
         for number, tensor in enumerate(given[: len(inputs)]):
             recorder.add_leaf(tensor, "input", number)
         entering = [recorder.add_leaf(tensor, "state", number) for number, tensor in enumerate(given[len(inputs) :])]
         with recorder:
             run = run_once(subject, writer)
+        recorder.refuse_seeding()
         stand_ins = [_leaf(own.new_zeros(()).expand(own.shape), own.requires_grad) for own in writer.own]
     memory = {own.untyped_storage() for own in writer.own}
     if any(own.layout == torch.strided and own.untyped_storage() in memory for own in writer.outside):
@@ -179,7 +185,8 @@ def trace(subject: Subject, inputs: list[Tensor], states: list[Tensor]) -> Trace
     results = rewritten(results, lambda old, new: replace(new, op="carried") if old in kept else new)
     graph = Graph(results[len(states) :], [entering[at] for at in changed], [results[at] for at in changed])
     attributes = [(own.module, own.name) for own in assigned]
-    made = Trace(graph, run.output_layout, run.blanks, run.nesting, attributes, writer.lines, stand_ins, run.ending)
+    script = writer.lines, stand_ins, run.ending, run.watched
+    made = Trace(graph, run.output_layout, run.blanks, run.nesting, attributes, *script)
     return replace(made, is_first_only=bool(run.assigned) and not made.holds_after(subject, run.assigned))
 
 
