@@ -159,7 +159,7 @@ def tensors_in(nested: Any) -> tuple[list[Tensor], Callable[[Iterable[Tensor]], 
 
 def symbols_in(sizes: Iterable[Any]) -> list[torch.SymInt]:
     """The unknowns that any symbolic sizes are computed from."""
-    symbolic = [size.node for size in sizes if isinstance(size, torch.SymInt)]
+    symbolic: list[Any] = [size.node for size in sizes if isinstance(size, torch.SymInt)]
     symbols = sorted({symbol for node in symbolic for symbol in node.expr.free_symbols}, key=str)
     return [symbolic[0].shape_env.create_symintnode(symbol, hint=None) for symbol in symbols]
 
