@@ -25,8 +25,8 @@ from ostinato.backends.simd.language import (
     where,
 )
 
-BYTE, INT16 = ir.IntType(8), ir.IntType(16)
-STORED = {torch.float64: ir.DoubleType(), torch.float32: ir.FloatType(), torch.float16: INT16, torch.bfloat16: INT16}
+BYTE, INT16, FLOAT = ir.IntType(8), ir.IntType(16), ir.FloatType()
+STORED = {torch.float64: ir.DoubleType(), torch.float32: FLOAT, torch.float16: INT16, torch.bfloat16: INT16}
 
 
 def pointer(address: Value, kind: Any, offset: Any = 0) -> Any:
@@ -154,18 +154,21 @@ class Floats:
 
     def _widened(self, stored: Value) -> Value:
         if self.dtype == torch.bfloat16:
-            return (stored.to("zext", vector_of(INT32)) << 16).to("bitcast", code.vector)
+            stored = (stored.to("zext", vector_of(INT32)) << 16).to("bitcast", vector_of(FLOAT))
         if self.dtype == torch.float16:
-            return stored.to("bitcast", vector_of(ir.HalfType())).to("fpext", code.vector)
-        return stored if self.kind == code.vector else stored.to("fpext", code.vector)
+            stored = stored.to("bitcast", vector_of(ir.HalfType()))
+        return stored.to("fpext", code.vector)
 
     def _narrowed(self, value: Value) -> Value:
+        """From float64 to 16 bits by way of float32, as in PyTorch. For one step LLVM would call a helper library."""
+        if self.dtype != torch.float64:
+            value = value.to("fptrunc", vector_of(FLOAT))
         if self.dtype == torch.bfloat16:  # to the nearest, and to even on a tie
             bits = value.to("bitcast", vector_of(INT32))
             return where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0).to("trunc", self.kind)
         if self.dtype == torch.float16:
             return value.to("fptrunc", vector_of(ir.HalfType())).to("bitcast", self.kind)
-        return value if self.kind == code.vector else value.to("fptrunc", self.kind)
+        return value
 
 
 def tensor(address: Value) -> Floats:
