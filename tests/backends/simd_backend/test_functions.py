@@ -8,7 +8,7 @@ import torch
 from ostinato.backends.simd import functions
 from ostinato.backends.simd.cell import OPERATIONS
 from ostinato.backends.simd.compiler import compiled
-from ostinato.backends.simd.memory import tensor, vectors_in
+from ostinato.backends.simd.memory import Floats, tensor, vectors_in
 from ostinato.backends.simd.threads import launcher, write_entry
 from ostinato.cells.primitives import PRIMITIVES
 from support.cpus import VECTOR_BITS, simd
@@ -58,6 +58,27 @@ def test_special_values(dtype):
     for name, got in evaluate(x, 512).items():
         want = EXPECTED[name](x.double()).to(dtype)
         torch.testing.assert_close(got, want, equal_nan=True, rtol=4 * torch.finfo(dtype).eps, atol=1e-36, msg=name)
+
+
+def write_conversion(source, target):
+    def work(args, worker):
+        for index, count in vectors_in(0, args.size):
+            Floats(args.addresses[2], target).store(index, Floats(args.addresses[1], source).load(index, count), count)
+
+    write_entry(["size"], work)
+
+
+@pytest.mark.parametrize("bits", VECTOR_BITS)
+def test_float16_converts_as_in_pytorch(bits):
+    """Every value, and every tie with its two neighbours."""
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    ties = torch.cat([(every[1:].float() + every[:-1]) / 2, torch.tensor([65520.0, 1e5, 3e38, 1e-30])])
+    singles = torch.cat([every.float(), ties, ties.nextafter(2 * ties), ties.nextafter(0 * ties)])
+    for x, dtype in ((every, torch.float32), (singles, torch.float16)):
+        entry = compiled(write_conversion, simd(bits).backend.cpu, torch.float32, x.dtype, dtype)
+        got = torch.empty_like(x, dtype=dtype)
+        launcher(entry, ["size"], {"size": len(x)}, 2, 1, 1)(0, x.data_ptr(), got.data_ptr())
+        torch.testing.assert_close(got, x.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 def test_every_primitive_has_code():

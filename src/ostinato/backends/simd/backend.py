@@ -75,10 +75,4 @@ def backends_of_this_cpu() -> Callable[[torch.dtype, int], Backend | str]:
     llvm.check_jit_execution()
     trace(LSTM)  # so that whatever is missing raises here, and not in the middle of a call
     cpu, cores = this_cpu(), usable_cores()
-
-    def backend_for(dtype: torch.dtype, threads: int) -> Backend | str:
-        if dtype == torch.float16 and not cpu.has_float16:
-            return "this CPU cannot convert float16"
-        return SimdBackend(cpu, min(threads, cores))
-
-    return backend_for
+    return lambda dtype, threads: SimdBackend(cpu, min(threads, cores))

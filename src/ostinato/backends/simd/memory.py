@@ -27,6 +27,7 @@ from ostinato.backends.simd.language import (
 
 BYTE, INT16, FLOAT = ir.IntType(8), ir.IntType(16), ir.FloatType()
 STORED = {torch.float64: ir.DoubleType(), torch.float32: FLOAT, torch.float16: INT16, torch.bfloat16: INT16}
+FLOAT16_REBIAS = (127 - 15) << 23  # between the exponents of float32 and float16, among float32's bits
 
 
 def pointer(address: Value, kind: Any, offset: Any = 0) -> Any:
@@ -156,7 +157,7 @@ class Floats:
         if self.dtype == torch.bfloat16:
             stored = (stored.to("zext", vector_of(INT32)) << 16).to("bitcast", vector_of(FLOAT))
         if self.dtype == torch.float16:
-            stored = stored.to("bitcast", vector_of(ir.HalfType()))
+            stored = _from_float16(stored)
         return stored.to("fpext", code.vector)
 
     def _narrowed(self, value: Value) -> Value:
@@ -167,8 +168,31 @@ class Floats:
             bits = value.to("bitcast", vector_of(INT32))
             return where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0).to("trunc", self.kind)
         if self.dtype == torch.float16:
-            return value.to("fptrunc", vector_of(ir.HalfType())).to("bitcast", self.kind)
+            return _to_float16(value)
         return value
+
+
+def _from_float16(stored: Value) -> Value:
+    """Without an instruction for it, LLVM would call a helper library that may not be loaded."""
+    if code.cpu.has_float16:
+        return stored.to("bitcast", vector_of(ir.HalfType()))
+    bits = stored.to("zext", vector_of(INT32))
+    size = bits & 0x7FFF
+    denormal = (size.to("sitofp", vector_of(FLOAT)) * 2.0**-24).to("bitcast", vector_of(INT32))
+    usual = where(size < 0x7C00, (size << 13) + FLOAT16_REBIAS, size << 13 | 0x7F800000)
+    return (where(size < 0x400, denormal, usual) | (bits & 0x8000) << 16).to("bitcast", vector_of(FLOAT))
+
+
+def _to_float16(value: Value) -> Value:
+    """Likewise. A sum with 0.5 rounds to the last place of float16's denormals."""
+    if code.cpu.has_float16:
+        return value.to("fptrunc", vector_of(ir.HalfType())).to("bitcast", vector_of(INT16))
+    bits = value.to("bitcast", vector_of(INT32))
+    size = bits & 0x7FFFFFFF
+    denormal = (size.to("bitcast", vector_of(FLOAT)) + 0.5).to("bitcast", vector_of(INT32)) & 0x7FF
+    usual = at_most((size - FLOAT16_REBIAS + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
+    rounded = where(value == value, where(size < FLOAT16_REBIAS + (1 << 23), denormal, usual), 0x7E00)
+    return (rounded | bits >> 16 & 0x8000).to("trunc", vector_of(INT16))
 
 
 def tensor(address: Value) -> Floats:
