@@ -1,11 +1,14 @@
 """Code for other CPUs, and the cache on disk."""
 
 import re
+import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
+import ostinato
 from ostinato import cells
 from ostinato.backends.simd import compiler
 from ostinato.backends.simd.backward import write_backward
@@ -98,3 +101,21 @@ def test_without_llvmlite_pytorchs_operator_runs_after_one_warning():
     assert child.stdout == "4 4 native\n", child.stderr
     assert child.stderr.count("UserWarning") == 1
     assert "llvmlite" in child.stderr
+
+
+@pytest.mark.parametrize(("has_source", "algorithm"), [(True, "simd"), (False, "native")])
+def test_an_archived_package_runs(has_source, algorithm, tmp_path):
+    """The source names the cached code, and a frozen application has none."""
+    package, archive = Path(ostinato.__file__).parent, tmp_path / "ostinato.zip"
+    with zipfile.PyZipFile(archive, "w") as file:
+        for path in package.rglob("*.py") if has_source else ():
+            file.write(path, path.relative_to(package.parent))
+        if not has_source:
+            file.writepy(package)
+    child = run_python(
+        f"import sys; sys.path.insert(0, {str(archive)!r})\n"
+        "import torch, ostinato\n"
+        "module, x = ostinato.GRU(3, 4), torch.randn(5, 2, 3)\n"
+        "print('.zip' in ostinato.__file__, module(x)[0].shape[2], ostinato.explain(module, x).algorithm)"
+    )
+    assert child.stdout == f"True 4 {algorithm}\n", child.stderr

@@ -14,6 +14,7 @@ from ostinato.backends.interface import Backend, CycleScan, Plan, Scan
 from ostinato.backends.masks import Dropout
 from ostinato.backends.problem import Problem
 from ostinato.backends.simd import peak
+from ostinato.backends.simd.compiler import source_digest
 from ostinato.backends.simd.cpu import Cpu, this_cpu
 from ostinato.backends.simd.cycle_launcher import simd_cycle
 from ostinato.backends.simd.dropout import drop_in_place
@@ -73,6 +74,7 @@ class SimdBackend(Backend):
 def backends_of_this_cpu() -> Callable[[torch.dtype, int], Backend | str]:
     """A function of the dtype and of PyTorch's number of threads."""
     llvm.check_jit_execution()
+    source_digest()
     trace(LSTM)  # so that whatever is missing raises here, and not in the middle of a call
     cpu, cores = this_cpu(), usable_cores()
     return lambda dtype, threads: SimdBackend(cpu, min(threads, cores))

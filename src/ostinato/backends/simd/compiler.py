@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def optimised(write: Callable[..., Any], cpu: Cpu, dtype: torch.dtype, *constant
 @cache
 def compiled(write: Callable[..., Any], cpu: Cpu, dtype: torch.dtype, *constants: Any) -> int:
     """The address of the function named ENTRY. The constants' repr must say all that the code depends on."""
-    facts = _source_digest(), llvmlite.__version__, write.__name__, cpu, dtype, constants
+    facts = source_digest(), llvmlite.__version__, write.__name__, cpu, dtype, constants
     path = _cache_folder() / sha256(repr(facts).encode()).hexdigest()
     with COMPILING_LOCK:
         if (machine_code := _read(path)) is None:
@@ -62,11 +63,10 @@ def compiled(write: Callable[..., Any], cpu: Cpu, dtype: torch.dtype, *constants
 
 
 @cache
-def _source_digest() -> str:
-    folder = Path(__file__).parent
-    return sha256(
-        b"".join(path.read_bytes() for path in (*sorted(folder.glob("*.py")), folder.parent / "masks.py"))
-    ).hexdigest()
+def source_digest() -> str:
+    backends = resources.files("ostinato.backends")  # which may lie in an archive
+    own = sorted((path for path in (backends / "simd").iterdir() if path.name.endswith(".py")), key=str)
+    return sha256(b"".join(path.read_bytes() for path in (*own, backends / "masks.py"))).hexdigest()
 
 
 def _cache_folder() -> Path:
