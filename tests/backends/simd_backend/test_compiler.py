@@ -4,13 +4,14 @@ import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import ostinato
 from ostinato import cells
-from ostinato.backends.simd import compiler
+from ostinato.backends.simd import backend, compiler, cycle
 from ostinato.backends.simd.backward import write_backward
 from ostinato.backends.simd.cpu import Cpu, this_cpu
 from ostinato.backends.simd.dropout import write_dropout
@@ -22,6 +23,7 @@ from ostinato.cells.freezing import freeze, thaw
 from ostinato.spec.layer import Layer
 from ostinato.spec.step import Step
 from support.children import run_python
+from support.scans import example
 
 NEON = Cpu("aarch64-unknown-linux-gnu", "generic", "+neon", 16)
 AVX2 = Cpu("x86_64-unknown-linux-gnu", "x86-64-v3", "", 32)
@@ -31,6 +33,12 @@ AVX512 = replace(AVX2, name="x86-64-v4", vector_bytes=64)
 def assembly(*kernel):
     module, machine = compiler.optimised(*kernel)
     return machine.emit_assembly(module)
+
+
+def assert_compiles_for_neon(write, dtype, *constants):
+    text = assembly(write, NEON, dtype, *constants)
+    assert re.search(r"v\d+\.(4s|2d)", text)
+    assert not re.search(r"\bbl\s+__", text)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16], ids=str)
@@ -45,10 +53,17 @@ def test_every_kernel_compiles_for_neon_and_needs_no_helper_library(dtype):
     scans = [
         (write, config_of(layer, write is write_backward, True, False)) for write in (write_forward, write_backward)
     ]
-    for write, *constants in [*scans, (write_gemm,), (write_dropout,)]:
-        text = assembly(write, NEON, dtype, *constants)
-        assert re.search(r"v\d+\.(4s|2d)", text)
-        assert not re.search(r"\bbl\s+__", text)
+    for write, *constants in [*scans, (write_product,), (write_gemm,), (write_dropout,)]:
+        assert_compiles_for_neon(write, dtype, *constants)
+
+
+def test_the_scan_of_a_step_compiles_for_neon(monkeypatch):
+    monkeypatch.setattr(backend, "simd_cycle", spy := Mock(wraps=backend.simd_cycle))
+    step, xs, state = example("NormLSTM")
+    ostinato.explain(ostinato.Scan(step), xs, state)
+    forward, backward = (own.args[0] for own in spy.call_args_list[-2:])
+    for own in (forward, backward):
+        assert_compiles_for_neon(cycle.write_cycle, own.dtype, cycle.config_of(own))
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,16 @@ import torch
 
 import ostinato
 from ostinato.engine.choice import chosen
-from support.cpus import simd
-from support.scans import Inline, outcome, reference
+from support.cpus import VECTOR_BITS, simd
+from support.scans import Inline, check, example, masks, outcome, reference
+
+
+@pytest.mark.parametrize("bits", VECTOR_BITS[1:])
+@pytest.mark.parametrize(("name", "hidden"), [("ChoGRU", 150), ("NormLSTM", 101)])
+def test_a_team_with_narrower_vectors(name, hidden, bits):
+    with chosen(simd(bits, 4)):
+        explanation = check(*example(name, hidden, 8, 2), algorithm=None, **masks(8, 2))
+    assert "forward: simd: 2 x 2 threads" in str(explanation)
 
 
 def check_beside_a_wider_state(x_dtype, state_dtype, choice):
