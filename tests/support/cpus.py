@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
-import torch
-
 from ostinato.backends.simd.backend import SimdBackend
 from ostinato.backends.simd.cpu import this_cpu
 from ostinato.engine.choice import Choice
@@ -12,9 +10,9 @@ from ostinato.engine.choice import Choice
 VECTOR_BITS = (512, 256, 128)
 
 
-def simd(bits=512, threads=2, accepts=None, dtype=torch.float32, **facts):
-    """At most as wide as this CPU's vectors. The oldest x86 cannot convert float16, which then gets the next width."""
-    cpu = this_cpu().narrowed(max(bits, 256 * (dtype == torch.float16)) // 8)
+def simd(bits=512, threads=2, accepts=None, **facts):
+    """At most as wide as this CPU's vectors."""
+    cpu = this_cpu().narrowed(bits // 8)
     return Choice("simd", accepts=accepts, backend=SimdBackend(replace(cpu, **facts), threads))
 
 

@@ -177,8 +177,8 @@ def choices_for(configuration):
         return [Choice()]
     if configuration.stratum.family == "simd":
         draw = random.Random(configuration.name)
-        facts = {"dtype": configuration.case.dtype, "l2_bytes": draw.choice((2**15, 2**20))}
-        choice = simd(draw.choice(VECTOR_BITS), draw.choice((1, 2, 2, 3, 6)), **facts)
+        l2_bytes = draw.choice((2**15, 2**20))
+        choice = simd(draw.choice(VECTOR_BITS), draw.choice((1, 2, 2, 3, 6)), l2_bytes=l2_bytes)
         return [choice._replace(accepts=AnyPlan(choice.backend, configuration.name))]
     where = (configuration.families, configuration.batches, configuration.steps, facts_of(configuration.case.device))
     return [Pick(*where, f"{configuration.name} {lot}").choice for lot in range(LOTS)]

@@ -30,7 +30,7 @@ def check_beside_a_wider_state(x_dtype, state_dtype, choice):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_float64_state_takes_16_bit_inputs(dtype):
-    check_beside_a_wider_state(dtype, torch.float64, simd(dtype=dtype))
+    check_beside_a_wider_state(dtype, torch.float64, simd())
 
 
 def test_float16_inputs_need_no_instruction_that_converts_them():

@@ -30,7 +30,7 @@ def write_every_function(names):
 
 def evaluate(x, bits):
     results = x.new_empty(len(EXPECTED), len(x))
-    entry = compiled(write_every_function, simd(bits, dtype=x.dtype).backend.cpu, x.dtype, tuple(EXPECTED))
+    entry = compiled(write_every_function, simd(bits).backend.cpu, x.dtype, tuple(EXPECTED))
     launcher(entry, ["size"], {"size": len(x)}, 2, 1, 1)(0, x.data_ptr(), results.data_ptr())
     return dict(zip(EXPECTED, results, strict=True))
 
