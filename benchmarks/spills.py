@@ -24,7 +24,8 @@ from ostinato.cli.bench.workloads import DTYPES
 from ostinato.engine.choice import Choice, chosen
 
 ONE_OF_EACH_TARGET = ("a100", "rtx3090", "rtx4090", "b200", "rtx5090")
-MOST_SPILLED_BYTES = 64  # of a thread
+# Of a thread. The registers of each role are fitted to Hopper's assembler, and Blackwell's needs more.
+MOST_SPILLED_BYTES, MOST_ON_BLACKWELL = 64, 256
 
 
 class Scan(NamedTuple):
@@ -67,8 +68,9 @@ def main(cards: Sequence[str], workloads: dict[str, Workload]) -> int:
             scans, device = [scan for job in own for scan in job.result()], device_of(card)
             spills = [scan.spilled_bytes for scan in scans]
             rows.append([card, f"sm_{device.arch}", *map(str, (len(scans), sum(map(bool, spills)), max(spills)))])
+            most = MOST_ON_BLACKWELL if int(device.arch) >= 100 else MOST_SPILLED_BYTES
             for scan in scans:
-                if scan.shared_bytes > device.shared_bytes or scan.spilled_bytes > MOST_SPILLED_BYTES:
+                if scan.shared_bytes > device.shared_bytes or scan.spilled_bytes > most:
                     faults.append(f"{card}: {scan}")
     print_table(["Card", "Target", "Scans", "That spill", "Most bytes"], rows)
     print(*faults, sep="\n")

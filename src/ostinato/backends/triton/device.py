@@ -61,3 +61,8 @@ class Device:
     @property
     def has_clusters(self) -> bool:
         return len(self.resident_clusters) > 1
+
+    @property
+    def holds_large_tiles(self) -> bool:
+        """`wgmma` reads its operands from shared memory, and the interpreter has no registers to run out of."""
+        return self.has_wgmma or self.platform == "interpreter"

@@ -50,7 +50,7 @@ class PersistentPlan(TiledPlan):
 def persistent_plans(problem: Problem, device: Device) -> Iterator[PersistentPlan]:
     served: set[tuple[int, ...]] = set()  # shapes that take the whole batch at once in smaller tiles
     # Without `wgmma`, warps that split 64 rows each hold a copy of the weights, and spill kilobytes.
-    for rows in (8, 16, 32, 64) if device.has_wgmma else (8, 16, 32):
+    for rows in (8, 16, 32, 64) if device.holds_large_tiles else (8, 16, 32):
         for tiles, warps, multiplies_own in _shapes(problem, rows):
             key = (tiles[0].units, tiles[0].splits, multiplies_own)
             capacity = device.processors // (sum(tile.blocks for tile in tiles) * problem.directions)

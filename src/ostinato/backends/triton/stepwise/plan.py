@@ -80,7 +80,7 @@ def _own_product_plans(problem: Problem, device: Device) -> Iterator[StepwisePla
     is_worthwhile = is_direct or (problem.batch >= 1024 and problem.precision == "half" and problem.input_size % 8 == 0)
     fuses_input = is_worthwhile and not problem.backward and problem.input_size > 0
     # A direct product holds more at once, and without `wgmma` its operands too are in registers.
-    most_elements = MAX_ELEMENTS // 2 if is_direct and not device.has_wgmma else MAX_ELEMENTS
+    most_elements = MAX_ELEMENTS // 2 if is_direct and not device.holds_large_tiles else MAX_ELEMENTS
     for rows, results, warps, splits, depth_bytes in STREAMED_SHAPES:
         depth = depth_bytes // problem.element_bytes
         tiles = tuple(tile_of(shape, rows, results, splits, depth) for shape in problem.stages)
