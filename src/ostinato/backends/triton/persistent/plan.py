@@ -103,6 +103,7 @@ def _fits(problem: Problem, device: Device, tiles: tuple[Tile, ...], warps: int,
     sides = _weight_sides(problem, tiles, multiplies_own)
     # Hopper multiplies 64 or more results straight from shared memory.
     room = BYTES_PER_WARP * (8 if device.has_wgmma and sides[0][0] >= 64 else warps)
+    room = min(room, device.shared_bytes)  # elsewhere they pass through it
     elements = tiles[0].rows * max(tile.units for tile in tiles) / (32 * warps)  # of the cell's tensors, in a thread
     # With 8 elements a backward step took up to 1.7 times as long as with 4.
     return max(_held_bytes(problem, *own) for own in sides) <= room and elements <= (4 if problem.backward else 8)
