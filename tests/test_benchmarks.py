@@ -12,6 +12,7 @@ import growth
 import host_time
 import jobs
 import masks
+import recomputation
 import scan_race
 from job_models import JOBS
 from ostinato.cli.bench.workloads import Workload
@@ -21,6 +22,7 @@ TINY = [Workload(cell="tanh", input=3, hidden=4, batch=2, steps=2)]
 SCRIPTS = {
     "masks": (lambda: masks.main(TINY), 12),
     "growth": (lambda: growth.main(TINY), 6),
+    "recomputation": (lambda: recomputation.main(TINY, 0), 9),
     "cell_classes": (lambda: cell_classes.main(hidden=4, batch=2), 12),
     "first_call": (lambda: first_call.main(["A training call"]), 2),
     "host_time": (lambda: host_time.main(scale=16, count=2), 16),

@@ -2,7 +2,7 @@
 
 from ostinato import cells, phases
 from ostinato.cells import cell
-from ostinato.engine.choice import algorithm
+from ostinato.engine.choice import algorithm, recompute
 from ostinato.engine.explanation import Explanation
 from ostinato.errors import UnsupportedError
 from ostinato.integrations.export import decompose
@@ -39,6 +39,7 @@ __all__ = [
     "explain",
     "load_flat",
     "phases",
+    "recompute",
     "restore",
     "to_flat",
 ]

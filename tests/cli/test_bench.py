@@ -275,7 +275,7 @@ def test_module_entry_point_lists_a_regime(pytestconfig):
 
 def test_shipped_workloads():
     workloads = load_workloads()
-    assert len(workloads) == 26
+    assert len(workloads) == 30 and sum(own.regime == "cliff" for own in workloads.values()) == 4
     assert (workloads["kokoro"].lengths[0], workloads["kokoro"].lengths[-1]) == (400, 80)
     for workload in workloads.values():
         module = build_module(torch.nn, workload, torch.empty(0, device="meta"))
@@ -332,3 +332,9 @@ def test_a_call_that_cannot_be_captured_leaves_the_gpu_usable():
         time_replayed(lambda: x.sum().item())
     assert 0 < time_replayed(lambda: torch.randn_like(x), seconds=0.01) < math.inf
     assert 4 <= peak_memory(lambda: x + 1) < 6
+
+
+def test_cliffs_have_a_mean_of_their_own():
+    results = gpu_results()
+    results.rows[0].workload = replace(results.rows[0].workload, regime="cliff")
+    assert [len(results.groups()[name]) for name in ("multi-step", "cliff")] == [1, 1]

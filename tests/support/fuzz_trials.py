@@ -150,7 +150,7 @@ def check_sample(sample, choice):
     a layer with a few weights. Such a miss is judged together with more draws of the same call. It stays among them,
     and a wrong value is far too large to be diluted.
     """
-    case, choice = sample.case, choice._replace(chunks=sample.chunks)
+    case, choice = sample.case, choice._replace(chunks=sample.chunks, interval=sample.interval)
     if isinstance(case, CellCase):
         GuardedCellTrial(sample).check(choice)
         return False

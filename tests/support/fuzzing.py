@@ -36,7 +36,7 @@ class Stratum(NamedTuple):
     hidden_sizes: tuple[int, int]
     configurations: int
     samples: int = 28
-    kind: str = "plain"  # or "projected", "long", "overlapped" by force, "scaled", or "written" cells
+    kind: str = "plain"  # or "projected", "long", "overlapped" by force, "scaled", "recomputed", or "written" cells
     batches: tuple[tuple[int, int], ...] = BATCHES
     steps: tuple[int, int] = (1, 40)
     cell_shares: tuple[int, ...] = (4, 3, 1, 1)  # LSTM, GRU, tanh, ReLU
@@ -56,6 +56,7 @@ LONG = {"samples": 5, "kind": "long", "batches": ((3, 16),), "steps": (200, 2500
 OVERLAPPED = {"kind": "overlapped", "samples": 20, "batches": ((1, 40), (1, 300)), "steps": (4, 60)}
 WRITTEN = {"kind": "written", "batches": ((4, 24),), "steps": (4, 7)}
 SCALED = {"kind": "scaled", "samples": 18, "batches": ((32, 100), (32, 700)), "steps": (4, 12)}
+RECOMPUTED = {"kind": "recomputed", "batches": ((1, 6), (1, 60)), "steps": (1, 40)}
 TINY = {"samples": 2, "batches": ((1, 8),), "steps": (1, 3)}
 
 # The slowest come first.
@@ -100,6 +101,7 @@ GPU_STRATA = [
     Stratum("triton persistent", (24, 200), 2, **SCALED),
     Stratum("triton stepwise", (24, 200), 2, **SCALED),  # plain TF32, as the control
     Stratum("warp", (24, 32), 1, **SCALED),
+    Stratum("auto", (8, 300), 2, **RECOMPUTED),
 ]
 ON_CPU = {"samples": 18, "batches": ((1, 6), (1, 60), (20, 500)), "oracle_seconds": 0.03}
 CPU_STRATA = [
@@ -109,6 +111,7 @@ CPU_STRATA = [
     Stratum("simd", (2, 150), 5, kind="projected", **ON_CPU),
     Stratum("simd", (24, 100), 4, **WRITTEN, samples=4),
     Stratum("simd", (24, 100), 2, **SCALED | {"batches": ((32, 60),)}),
+    Stratum("simd", (2, 100), 5, **ON_CPU | RECOMPUTED),
 ]
 INTERPRETER_STRATA = [
     Stratum("triton persistent", (9, 24), 3, **TINY),
@@ -127,6 +130,7 @@ class Sample(NamedTuple):
     retains_graph: bool = False
     chunks: int = 0  # of time, in which the layers are forced to overlap
     scaling: str = ""  # one of SCALINGS
+    interval: int | None = None  # as `recompute` takes it
 
     def __str__(self):
         return " ".join([str(self.case), *(f"{name}={getattr(self, name)}" for name in self._fields[1:])])
@@ -162,6 +166,7 @@ class Configuration:
             draw.random() < 0.2,
             draw.randint(2, 8) * (self.stratum.kind == "overlapped"),
             scaling,
+            draw.randint(max(4, case.steps // 6), 20) if self.stratum.kind == "recomputed" else None,
         )
 
     def _varied(self, draw):

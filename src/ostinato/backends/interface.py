@@ -103,6 +103,7 @@ class Backend(ABC):
     compilation_handicap: ClassVar[float] = 1.0  # how much faster a plan must be, to be worth one more compilation
     outruns_library: ClassVar[bool] = False  # whether `multiply` is worth using in place of `torch.mm`
     runs_fed_layers: ClassVar[bool] = False
+    least_piece_bytes: ClassVar[int] = 2**27  # a recomputed piece that saves less would take the host longer than a GPU
 
     @abstractmethod
     def precision(self, dtype: torch.dtype, where: torch.device) -> Precision: ...

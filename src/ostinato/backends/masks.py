@@ -34,12 +34,19 @@ class Dropout(NamedTuple):
     probability: float
     seed: Tensor
     sequences: Sequences
+    # Where a piece lies in its call. The step is a tensor, so that all pieces share one replay.
+    first_step: Tensor | None = None
+    first_layer: int = 0
+    first_direction: int = 0
+
+    def of_piece(self, sequences: Sequences, step: int, layer: int, direction: int) -> "Dropout":
+        return Dropout(self.probability, self.seed, sequences, torch.full_like(self.seed, step), layer, direction)
 
     @property
     def coordinates(self) -> tuple[Tensor, Tensor]:
         """Each row's step, and its sequence's place in the caller's batch."""
         step, sequence = self.sequences.coordinates(self.seed.device)
-        caller_rows = self.sequences.caller_rows
+        step, caller_rows = step if self.first_step is None else step + self.first_step, self.sequences.caller_rows
         return step, sequence if caller_rows is None else caller_rows[sequence]
 
     @staticmethod

@@ -96,13 +96,18 @@ def gradients_by_loop(loop: Any, call: Any, inputs: Tensors, given: Tensors, wan
     """For higher derivatives: run the loop again under autograd, and differentiate that."""
     # Aliases keep the gradients partial where one input was computed from another.
     inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-    results = loop(call, *inputs)
+    return gradients_of(loop(call, *inputs), inputs, given, wanted, create_graph=True)
+
+
+def gradients_of(results: Tensors, inputs: Tensors, given: Tensors, wanted: Tensors, create_graph: bool) -> Tensors:
+    """By autograd. Any of them may be None."""
     pairs = [pair for pair in zip(results, given, strict=True) if pair[1] is not None and pair[0].requires_grad]
     if not pairs:
         return [None] * len(inputs)
     outputs, cotangents = zip(*pairs, strict=True)
     chosen = [tensor for tensor, want in zip(inputs, wanted, strict=True) if want]
-    return in_places(torch.autograd.grad(outputs, chosen, cotangents, create_graph=True, allow_unused=True), wanted)
+    found = torch.autograd.grad(outputs, chosen, cotangents, create_graph=create_graph, allow_unused=True)
+    return in_places(found, wanted)
 
 
 def pull_back(

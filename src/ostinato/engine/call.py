@@ -47,10 +47,11 @@ class Call(NamedTuple):
         network = self.schedule.network
         if not (self.masks and network.cell.masks):
             return None
-        shape = self.sequences.rows, network.directions, network.hidden_size
-        ones = self.masks.seed.new_ones(shape, dtype=self.schedule.dtype).flatten(1)
         masks = self.masks._replace(probability=network.step.mask_probability("step"))
-        return backend.drop(ones, masks, MASK_LAYERS + index).view(shape)
+        shape = self.sequences.rows, masks.first_direction + network.directions, network.hidden_size
+        ones = masks.seed.new_ones(shape, dtype=self.schedule.dtype).flatten(1)
+        mask = backend.drop(ones, masks, MASK_LAYERS + masks.first_layer + index).view(shape)
+        return mask[:, masks.first_direction :].contiguous() if masks.first_direction else mask
 
 
 def schedule_of(
@@ -65,6 +66,7 @@ def schedule_of(
     is_cell: bool = False,
 ) -> Schedule:
     """`obstacle` says what keeps PyTorch's operator from the call, if anything."""
+    choice = choice if trains and not (kernel_obstacle or x.is_meta) else choice.saving_all
     chosen = route(choice, x.device, x.dtype, obstacle, torch.get_num_threads(), kernel_obstacle)
     sizes, variant = (sequences.steps, sequences.batch), (sequences.resets is None, initial[0] is None)
     if choice == AUTOMATIC and not (obstacle or needs_segments(network, sequences)):

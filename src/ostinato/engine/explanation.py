@@ -1,7 +1,7 @@
 """Saying what would run, without running it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from ostinato.backends.interface import Plan
 from ostinato.backends.loop import LOOP
 from ostinato.engine import phases
 from ostinato.engine.call import Call, OptionalStates
+from ostinato.engine.pieces import levels_of, pieces_of
 from ostinato.engine.run import running_on
 from ostinato.engine.schedule import Schedule
 
@@ -43,19 +44,36 @@ class Explanation:
 
 
 def explain_call(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> Explanation:
+    if call.schedule.recomputes and call.sequences.batch:
+        return _explain_pieces(call, x, weights)
     if call.schedule.backend != LOOP and call.sequences.batch:
         with running_on(x):
             phases.rehearse(call, x, initial, weights)
     return explain_schedule(call.schedule, x.new_empty(0))
 
 
-def explain_schedule(schedule: Schedule, like: Tensor) -> Explanation:
-    """With the plans as they stand, which is final once the call has been run or rehearsed."""
-    network, route, phase = schedule.network, schedule.route, "training" if schedule.trains else "inference"
-    call = (
+def _explain_pieces(call: Call, x: Tensor, weights: Sequence[Tensor]) -> Explanation:
+    """With the plans of the first piece."""
+    sweep = levels_of(call.schedule)[0][0]
+    piece = pieces_of(call, sweep)[0]
+    states = [x.new_empty(*piece.call.state_shape, size).requires_grad_() for size in sweep.network.state_sizes]
+    own_x = piece.of(x.reshape(*call.sequences.grid, -1)).contiguous()
+    found = explain_call(piece.call, own_x, states, weights[sweep.weights])
+    reason = f"{found.reason}; backward rebuilds {sweep.spans[0].steps} steps at a time"
+    return replace(found, reason=reason, call=_title(call.schedule, x))
+
+
+def _title(schedule: Schedule, like: Tensor) -> str:
+    network, phase = schedule.network, "training" if schedule.trains else "inference"
+    return (
         f"{network.cell.name}, hidden size {network.hidden_size}, batch {schedule.batch}, {schedule.steps} steps, "
         f"{phase}, {schedule.dtype} on {like.device} ({PRECISIONS[schedule.precision]})"
     )
+
+
+def explain_schedule(schedule: Schedule, like: Tensor) -> Explanation:
+    """With the plans as they stand, which is final once the call has been run or rehearsed."""
+    network, route, call = schedule.network, schedule.route, _title(schedule, like)
     if route.backend == LOOP:
         return Explanation("native" if route.is_native else "loop", route.reason, call)
     if not schedule.batch:

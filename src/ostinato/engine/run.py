@@ -14,6 +14,7 @@ from ostinato.engine.autograd import Recurrence
 from ostinato.engine.call import Call, OptionalStates
 from ostinato.engine.checks import addressable
 from ostinato.engine.native import run_native
+from ostinato.engine.recomputation import Recomputation
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def running_on(x: Tensor) -> Iterator[None]:
 
 def run(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> Sequence[Any]:
     """The output and then the final states."""
-    if call.schedule.route.is_native and (results := run_native(call, x, initial, weights)):
+    if call.schedule.is_left_to_pytorch and (results := run_native(call, x, initial, weights)):
         return results
     if x.is_cuda and x.get_device() != current_gpu():
         with torch.cuda.device(x.device):
@@ -38,12 +39,12 @@ def run(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor
 
 def run_addressable(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> Sequence[Any]:
     """`run`, for addressable tensors on the current device and with autocast off."""
-    if call.schedule.route.is_native and (results := run_native(call, x, initial, weights)):
+    if call.schedule.is_left_to_pytorch and (results := run_native(call, x, initial, weights)):
         return results
     if call.is_random:
         call = call.seeded(Dropout.draw_seed(x.device))
     if call.schedule.trains:
-        return Recurrence.apply(call, x, *initial, *weights)
+        return (Recomputation if call.schedule.recomputes else Recurrence).apply(call, x, *initial, *weights)
     y, final, _ = phases.forward(call, x, initial, weights)
     return y, *final
 

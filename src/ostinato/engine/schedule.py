@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -103,6 +103,11 @@ class Schedule:
 
     def __post_init__(self) -> None:
         self.backend = self.route.backend
+        self.recomputes = self.trains and self.choice.interval is not None
+        self.is_left_to_pytorch = self.route.is_native and not self.recomputes  # as a whole
+
+    def changed(self, **changes: Any) -> "Schedule":
+        return schedule_for(*(changes.get(name, getattr(self, name)) for name in _DECIDING))
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -162,5 +167,6 @@ def _resizing_replays(*key: Hashable) -> defaultdict[Hashable, ResizingReplays]:
     return defaultdict(ResizingReplays)
 
 
+_DECIDING = [own.name for own in fields(Schedule) if own.name != "replays"]
 _layer = cache(Layer)
 schedule_for = lru_cache(maxsize=4096)(Schedule)

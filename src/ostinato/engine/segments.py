@@ -40,7 +40,8 @@ def _picked(states: Tensor, further: Tensor, indices: Tensor) -> Tensor:
 
 
 def needs_segments(network: Network, sequences: Sequences) -> bool:
-    return network.reverse or sequences.lengths is not None or sequences.resets is not None
+    has_empty = bool(sequences.host_offsets) and sequences.host_offsets[1] < sequences.batch
+    return network.reverse or sequences.lengths is not None or sequences.resets is not None or has_empty
 
 
 def segments_of(network: Network, sequences: Sequences, where: torch.device) -> Segments | None:

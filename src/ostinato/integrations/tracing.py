@@ -16,11 +16,12 @@ from ostinato.integrations.operators import recurrence
 
 
 def can_trace(input: Any) -> bool:
-    """If not, the call is a graph break. The shapes of a packed call depend on values."""
+    """If not, the call is a graph break. The shapes of a packed call depend on values, and a graph has no pieces."""
     is_packed = isinstance(input, PackedSequence)
     if is_packed and is_exporting():
         raise UnsupportedError("a PackedSequence cannot be exported: pass padded input and lengths")
-    return not (is_packed or is_transformed())
+    recomputes = current_choice().interval is not None and torch.is_grad_enabled() and not is_exporting()
+    return not (is_packed or is_transformed() or (recomputes and torch.compiler.is_dynamo_compiling()))
 
 
 def run_traced(

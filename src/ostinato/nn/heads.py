@@ -12,7 +12,6 @@ from ostinato.cells.tracing import trace
 from ostinato.compat.internals import dispatch_mode_count
 from ostinato.engine.call import Call
 from ostinato.engine.linear import linear
-from ostinato.engine.schedule import schedule_for
 from ostinato.spec.network import MAX_HEADS, FedNetwork, Network
 from ostinato.spec.step import Step
 
@@ -49,9 +48,8 @@ def as_heads(
     with torch.cuda.device(x.device) if x.is_cuda else nullcontext():
         products = linear(own.backend, rows, matrix.flatten(0, 1)).unflatten(0, x.shape[:-1])
     states = [None if state is None else state.reshape(batch, heads, units).transpose(0, 1) for state in initial]
-    facts = own.dtype, own.precision, own.steps, own.batch, own.layout, own.trains, own.route, own.choice, own.variant
     by_head = [weight for head in zip(*(kind.contiguous().unbind() for kind in others), strict=True) for weight in head]
-    return Call(schedule_for(fed, *facts), call.sequences, (heads, batch)), products, states, by_head
+    return Call(own.changed(network=fed), call.sequences, (heads, batch)), products, states, by_head
 
 
 def joined_heads(states: Sequence[Tensor], is_batched: bool) -> list[Tensor]:

@@ -73,7 +73,7 @@ def eager_schedule(
 ) -> Schedule:
     choice, obstacle = current_choice(), _beyond_packing(network)
     if transformed:
-        obstacle = transforms.OBSTACLE
+        choice, obstacle = choice.saving_all, transforms.OBSTACLE
     elif is_compiled and choice.name != "native":
         obstacle = operators.OBSTACLE
     elif choice.name != "native" and is_counting_flops():

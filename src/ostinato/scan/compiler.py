@@ -23,6 +23,7 @@ from ostinato.scan.graph import Obstacle
 from ostinato.scan.layers import as_layer
 from ostinato.scan.parts import with_masks, with_products_split
 from ostinato.scan.program import Core, Program
+from ostinato.scan.recomputation import run_in_pieces
 from ostinato.scan.staging import staged
 from ostinato.scan.stepping import Stepping
 from ostinato.scan.tracing import Graph, Trace, require_same_form, trace, with_blanks
@@ -53,7 +54,10 @@ class Prepared(NamedTuple):
     def run(self) -> tuple[Any, Any]:
         call, trace, device = self.call, self.trace, self.call.inputs[0].device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), autocast_off():
-            outputs, states = self.program.run(call, self.outside)
+            if (interval := current_choice().interval) is not None and torch.is_grad_enabled():
+                outputs, states = run_in_pieces(self.program, call, self.outside, interval)
+            else:
+                outputs, states = self.program.run(call, self.outside)
         count = trace.output_layout.num_leaves - len(trace.blanks)
         for (module, name), output in zip(trace.attributes, outputs[count:], strict=True):
             setattr(call.subject.modules[module], name, output[0 if call.reverse else -1])
@@ -74,7 +78,7 @@ class Compiler:
 
     def prepare(self, call: Arguments) -> Prepared | Obstacle:
         """Or why the loop must run. A forced algorithm raises instead."""
-        choice = current_choice()
+        choice = current_choice().saving_all
         try:
             return self._prepare(call, choice)
         except Obstacle as obstacle:

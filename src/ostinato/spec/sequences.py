@@ -72,6 +72,12 @@ class Sequences(NamedTuple):
     def layout(self) -> str:
         return "packed" if self.offsets is not None else "dense" if self.lengths is None else "lengths"
 
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The rows as axes."""
+        padded = (self.batch, self.steps) if self.batch_major else (self.steps, self.batch)
+        return padded if self.offsets is None else (self.rows,)
+
     def rows_in(self, span: Span) -> Rows:
         if self.host_offsets:
             first = self.host_offsets[span.first]

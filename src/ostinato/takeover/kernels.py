@@ -71,8 +71,8 @@ def _run(mode: str, operator: Any, input: Any, hx: Any, weights: list[Tensor], o
     x = input if isinstance(input, Tensor) else input.data
     if (choice := current_choice()) is HANDED_BACK or dispatch_mode_count() or not _is_plain(x) or len(weights) < 2:
         return None
-    if x.is_cuda and route(choice, x.device, x.dtype, "").is_native and not WATCHERS:  # no kernel of ours runs there
-        return None
+    if x.is_cuda and route(choice, x.device, x.dtype, "").is_native and choice.interval is None and not WATCHERS:
+        return None  # no kernel of ours runs there
     initial = hx if mode == "LSTM" else [hx]
     if not PLAIN_WEIGHTS.issuperset(map(type, initial + weights)) or is_jit_tracing():  # a tracer takes cells apart
         return None
@@ -103,7 +103,7 @@ def _run_checked(settings: Settings, input: Any, hx: Any, initial: list[Any], we
         runner, found = eager.prepare(settings, input, initial, weights)
     except ArgumentError:
         return None
-    if found.call.schedule.route.is_native:
+    if found.call.schedule.is_left_to_pytorch:
         return show(found.call) if WATCHERS else None
     if runner is run_addressable:
         add_shortcut(key, found.call, input, hx, range(len(weights)), initial + weights)

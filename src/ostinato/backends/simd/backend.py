@@ -35,6 +35,7 @@ from ostinato.spec.sequences import Rows
 class SimdBackend(Backend):
     outruns_library = True
     replays = True
+    least_piece_bytes = 2**22
 
     cpu: Cpu
     threads: int

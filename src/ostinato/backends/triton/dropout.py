@@ -26,7 +26,7 @@ _mix, _mask_bits = _jit(masks.mix), _jit(masks.mask_bits)
 @triton.jit
 def _coordinates(row: Value, layout: Values) -> Values:
     """As `Dropout.coordinates`."""
-    steps, batch, step_stride, batch_stride, offsets, caller_rows = layout
+    steps, batch, step_stride, batch_stride, offsets, caller_rows, first_step = layout
     if offsets is None:
         step, sequence = row // step_stride % steps, row // batch_stride % batch
     else:  # a binary search for the last step that starts at or before the row
@@ -38,6 +38,8 @@ def _coordinates(row: Value, layout: Values) -> Values:
         sequence = row - tl.load(offsets + step)
     if caller_rows is not None:
         sequence = tl.load(caller_rows + sequence)
+    if first_step is not None:
+        step += tl.load(first_step)
     return step, sequence
 
 
@@ -61,7 +63,7 @@ def drop_elements(
 def drop_in_place(data: Tensor, rows: Rows, dropout: masks.Dropout, layer: int, device: Device) -> None:
     width, own = data.shape[-1], dropout.sequences
     grid = (ceil_div(planned_rows(rows.runs * rows.length), ROWS.value), ceil_div(width, UNITS.value), 1)
-    layout = own.steps, own.batch, own.step_stride, own.batch_stride, own.offsets, own.caller_rows
+    layout = own.steps, own.batch, own.step_stride, own.batch_stride, own.offsets, own.caller_rows, dropout.first_step
     rate = (*divmod(dropout.threshold, 1 << 16), dropout.scale)
     kernel = Kernel.shared(drop_elements, Constants(), device, num_warps=4)
     kernel(grid, data.device, data, dropout.seed, layout, rows, (layer, width), rate)

@@ -14,6 +14,7 @@ PHASES = ("inference", "training")
 METRICS = {"replayed_ms": "replayed", "eager_ms": "eager", "peak_mb": "memory"}
 OVER_PEERS = "fastest_peer"
 LEFT_TO_PYTORCH = "PyTorch-operator"
+CLIFF = "cliff"  # the regime of shapes that were picked for their low gain
 
 
 @dataclass(frozen=True)
@@ -82,13 +83,14 @@ class Results:
 
     def groups(self) -> dict[str, list[Row]]:
         """The rows that count in the means. One-step rows measure the cost of a call, so they stand apart."""
-        groups: dict[str, list[Row]] = {"multi-step": [], "one-step": [], LEFT_TO_PYTORCH: []}
+        groups: dict[str, list[Row]] = {"multi-step": [], CLIFF: [], "one-step": [], LEFT_TO_PYTORCH: []}
         for row in self.rows:
             if row.passed:
                 is_native = any(race.plan == "native" for race in row.races.values())
-                groups[
-                    LEFT_TO_PYTORCH if is_native else "one-step" if row.workload.steps == 1 else "multi-step"
-                ].append(row)
+                name = (
+                    CLIFF if row.workload.regime == CLIFF else "one-step" if row.workload.steps == 1 else "multi-step"
+                )
+                groups[LEFT_TO_PYTORCH if is_native else name].append(row)
         return {name: rows for name, rows in groups.items() if rows}
 
     def save(self, path: Path) -> None:
