@@ -51,7 +51,23 @@ AFTER_THE_WAIT = """
             product.report_scales(operand.address, inbox.address, inbox.barrier, PRODUCT)
         product.multiply(weights, operand.address, inbox.address, inbox.barrier, block.tile_rows, CONFIG)"""
 
+RECOMPUTED = "tests/engine/test_recomputation.py -k 'oracle and auto'"
+
 FAULTS = [
+    Fault(
+        "every recomputed piece has the first one's masks",
+        "backends/masks.py",
+        "torch.full_like(self.seed, step)",
+        "torch.full_like(self.seed, 0)",
+        RECOMPUTED,
+    ),
+    Fault(
+        "a reset between two reverse pieces is lost",
+        "engine/pieces.py",
+        "if resets is None or not reverse:",
+        "if resets is None or reverse:",
+        RECOMPUTED,
+    ),
     Fault(
         "a wrong gate",
         "cells/builtin.py",

@@ -32,8 +32,8 @@ def spans_for(steps: int, interval: int, backend: Backend, saved: int, held: int
     if interval:
         firsts = range(0, steps, interval)
     else:
-        # Below the square root, the kept states would outgrow a piece. Whole multiples keep the pieces aligned.
-        interval = rounded_up(max(max(backend.least_piece_bytes, held // 2) // max(saved, 1), isqrt(steps)))
+        # Below the square root, the kept states would outgrow a piece. Multiples of four keep float32 pieces aligned.
+        interval = rounded_up(max(max(backend.least_piece_bytes, held // 2) // max(saved, 1), isqrt(steps)), 4)
         firsts = range(0, max(steps - FEW_STEPS, 1), interval)  # a shorter tail would compile kernels of its own
     return [Span(first, end - first) for first, end in pairwise((*firsts, steps))]
 

@@ -129,7 +129,7 @@ def _added(sums: list[Any], found: Tensors) -> list[Any]:
     if not sums:
         return [*found]
     return [
-        None if total is None else total.to(torch.promote_types(total.dtype, torch.float32)) + own
+        None if total is None else total.to(torch.promote_types(total.dtype, torch.float32)).add_(own)
         for total, own in zip(sums, found, strict=True)
     ]
 
@@ -151,5 +151,6 @@ def _rerun(call: Call, inputs: Tensors, given: Tensors, wanted: Tensors) -> Tens
             results = run_native(call, *split_inputs(call.schedule.network, leaves))
         if results:
             found = autograd.gradients_of(results, leaves, given, wanted, create_graph=False)
-            return [None if own is None else own.contiguous() for own in found]
+            # Copies, since PyTorch may give both biases one tensor.
+            return [None if own is None else own.clone(memory_format=torch.contiguous_format) for own in found]
     return autograd.gradients(call, inputs, autograd.forward(call, inputs)[1], given, wanted, True)
