@@ -1,6 +1,6 @@
 """Print training's time and memory under `ostinato.recompute`, beside the usual call's and torch.nn's.
 
-A GPU runs the workloads on which cuDNN trains in over 1 GB, and a CPU those on which torch.nn needs over 20 MB.
+A GPU runs the multi-step workloads on which cuDNN trains in over 1 GB, and a CPU those on which torch.nn needs over 20 MB.
 """
 
 from statistics import geometric_mean
@@ -41,4 +41,7 @@ def main(workloads: list[Workload], least_megabytes: float) -> None:
 
 
 if __name__ == "__main__":
-    main([own for own in load_workloads(DEVICE == "cpu").values() if own.regime != "cliff"], LEAST_MEGABYTES)
+    main(
+        [own for own in load_workloads(DEVICE == "cpu").values() if own.regime not in ("cliff", "step")],
+        LEAST_MEGABYTES,
+    )
