@@ -78,4 +78,5 @@ def main(cards: Sequence[str], workloads: dict[str, Workload]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ONE_OF_EACH_TARGET, load_workloads(False)))
+    usual = {name: own for name, own in load_workloads(False).items() if own.regime != "cliff"}
+    sys.exit(main(sys.argv[1:] or ONE_OF_EACH_TARGET, usual))

@@ -34,9 +34,10 @@ def compiled_by(run, target, choice):
     return [(kernel.name, len(kernel.kernel), kernel.metadata.shared) for kernel in compiled.values()]
 
 
-def compile_call(target, variant, case):
+def compile_call(target, variant, case, interval=None):
     """A forward and a backward pass."""
-    return compiled_by((CellTrial if isinstance(case, CellCase) else Trial)(case).run, target, variant.choice)
+    trial = (CellTrial if isinstance(case, CellCase) else Trial)(case)
+    return compiled_by(trial.run, target, variant.choice._replace(interval=interval))
 
 
 def compile_step(target, name, sizes):

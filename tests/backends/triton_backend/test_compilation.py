@@ -40,11 +40,11 @@ def targets_and_cases():
         yield target, variant, variant.case(cell=cell, **options, **dropout)
 
 
-def compile_in_child(target, index, case):
+def compile_in_child(target, index, *arguments):
     from support.compiling import compile_call
 
     try:
-        return compile_call(target, VARIANTS[index], case)
+        return compile_call(target, VARIANTS[index], *arguments)
     except Exception:
         raise RuntimeError(traceback.format_exc()) from None  # Triton's own errors do not survive pickling
 
@@ -69,6 +69,15 @@ def test_forward_and_backward_compile(compiler, target, variant, case):
     for name, binary_bytes, shared_bytes in kernels:
         assert binary_bytes > 0
         assert shared_bytes <= DEVICES[target].shared_bytes, name
+
+
+def test_all_recomputed_pieces_share_their_kernels(compiler):
+    case = FAMILIES[0].case(layers=2, dropout=0.3, steps=24, initial_states=False, gradients="output")
+    kernels = compiler.submit(compile_in_child, "sm_90", VARIANTS.index(FAMILIES[0]), case, 8).result()
+    names = [name for name, _, _ in kernels]
+    whole = compiler.submit(compile_in_child, "sm_90", VARIANTS.index(FAMILIES[0]), case).result()
+    assert names.count("drop_elements") == 1
+    assert len(whole) < len(names) <= len(whole) + 2  # each layer's scan for inference
 
 
 # A reduction in a cluster and in a warp, and every option at once. The GPU suite has the others.
