@@ -1,6 +1,6 @@
 """Print training's time and memory under `ostinato.recompute`, beside the usual call's and torch.nn's.
 
-A GPU runs the multi-step workloads on which cuDNN trains in over 1 GB, and a CPU those on which torch.nn needs over 20 MB.
+It runs the multi-step workloads on which torch.nn trains in over 1 GB on a GPU, or over 20 MB on a CPU.
 """
 
 from statistics import geometric_mean

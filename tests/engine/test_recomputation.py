@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import ostinato
 from ostinato.cli.bench.timing import peak_memory
 from ostinato.engine.choice import AUTOMATIC, Choice, current_choice
+from ostinato.testing.accuracy import error_limit, relative_error
 from support.cases import CELLS, GRADIENTS, LAYOUTS, Case, Trial, assert_identical
 from support.standard import DEVICE
 from support.user_cells import CellCase, CellTrial
@@ -43,7 +44,7 @@ def drawn_case(seed, device):
 @pytest.mark.parametrize("algorithm", ["auto", "loop", "native"])
 def test_matches_the_oracle(algorithm, seed):
     case = drawn_case(seed, DEVICE)
-    case = replace(case, skip_input=False) if algorithm == "native" else case
+    case = replace(case, skip_input=False, dropout=0.0) if algorithm == "native" else case
     Trial(case).check(Choice(algorithm, interval=seed % 5))
 
 
@@ -116,8 +117,8 @@ def test_the_default_interval_follows_the_sizes():
     module = ostinato.GRU(8, 64)
     with ostinato.recompute():
         small, large = (ostinato.explain(module, torch.empty(steps, 64, 8)) for steps in (20, 6000))
-    assert small.reason.endswith("backward rebuilds 20 steps at a time")
-    assert 6000 / 16 < int(large.reason.split()[-5]) < 6000 / 8
+    assert small.reason.endswith("backward rebuilds it whole")
+    assert 6000 / 16 < int(large.reason.split()[-1]) < 6000 / 8
     assert "6000 steps, training" in large.call and large.backward
 
 
@@ -156,6 +157,29 @@ def test_inside_a_checkpoint_and_a_transform():
     loss = ostinato.recompute(interval=2)(lambda x: module(x)[0].sum())
     torch.testing.assert_close(torch.autograd.grad(checkpoint(loss, x, use_reentrant=False), x)[0], want)
     torch.testing.assert_close(torch.func.grad(loss)(x), want)
+
+
+@pytest.mark.parametrize("library", [ostinato, torch.nn], ids=["module", "enable"])
+@pytest.mark.parametrize("algorithm", ["auto", "native"])
+def test_the_masks_are_those_outside_the_block_where_pytorch_draws_them(algorithm, library):
+    """As a reentrant checkpoint needs. At this size a CPU's automatic choice is PyTorch's operator."""
+    module, x, results = library.GRU(4, 2, 2, dropout=0.5).to(DEVICE), torch.randn(6, 1024, 4, device=DEVICE), []
+    with ostinato.enable(), ostinato.algorithm(algorithm):
+        for block in (torch.no_grad, ostinato.recompute):
+            torch.manual_seed(0)
+            with block():
+                results.append(module(x)[0])
+    assert relative_error(*results) < error_limit(torch.float32, tf32=x.is_cuda)
+
+
+def test_backward_in_inference_mode():
+    trial = Trial(replace(DEEP, dropout=0.0))
+    torch.manual_seed(DEEP.seed)
+    with ostinato.recompute(interval=3), ostinato.algorithm("native"):
+        outputs = trial.forward()
+    with torch.inference_mode():
+        gradients = trial.backward(outputs)
+    trial.verify(gradients, AUTOMATIC)
 
 
 def test_results_may_change_in_place_but_inputs_may_not():

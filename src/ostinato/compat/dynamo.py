@@ -24,7 +24,7 @@ def _marked(function: Any, with_callees: bool) -> Any:
         return torch.compiler.disable(function, recursive=with_callees)
     function._torchdynamo_disable = True
     function._torchdynamo_disable_msg = (
-        "ostinato runs Scan, packed sequences and torch.func transforms outside the graph"
+        "ostinato runs Scan, packed sequences, recompute() and torch.func transforms outside the graph"
     )
     return function
 

@@ -12,6 +12,7 @@ from ostinato.engine.call import Call, OptionalStates
 from ostinato.engine.pieces import levels_of, pieces_of
 from ostinato.engine.run import running_on
 from ostinato.engine.schedule import Schedule
+from ostinato.spec.sequences import Span
 
 PRECISIONS = {
     "half": "float32 sums and states",
@@ -59,8 +60,14 @@ def _explain_pieces(call: Call, x: Tensor, weights: Sequence[Tensor]) -> Explana
     states = [x.new_empty(*piece.call.state_shape, size).requires_grad_() for size in sweep.network.state_sizes]
     own_x = piece.of(x.reshape(*call.sequences.grid, -1)).contiguous()
     found = explain_call(piece.call, own_x, states, weights[sweep.weights])
-    reason = f"{found.reason}; backward rebuilds {sweep.spans[0].steps} steps at a time"
-    return replace(found, reason=reason, call=_title(call.schedule, x))
+    return replace(found, reason=found.reason + rebuilding(sweep.spans), call=_title(call.schedule, x))
+
+
+def rebuilding(spans: Sequence[Span]) -> str:
+    """The end of a reason. There are no spans outside `recompute`."""
+    if len(spans) > 1:
+        return f"; backward rebuilds it in {len(spans)} pieces, at an interval of {spans[0].steps}"
+    return "; backward rebuilds it whole" * len(spans)
 
 
 def _title(schedule: Schedule, like: Tensor) -> str:

@@ -30,7 +30,7 @@ def run_native(call: Call, x: Tensor, initial: Tensors, weights: Tensors) -> Ten
     if not (segments or _stands_in_for_kernels(call, x)):
         return _run(call, None, x, initial, weights)
     # Checkpointing runs a call without gradients and then with them, so both ways must draw the same masks.
-    call = call.seeded(Dropout.draw_seed(x.device) if call.is_random and not call.masks else None)
+    call = call.seeded(Dropout.draw_seed(x.device) if call.is_random else None)
     if call.schedule.trains and _stands_in_for_kernels(call, x):
         return TwiceDifferentiable.apply((call, segments), x, *initial, *weights)
     return _run(call, segments, x, initial, weights)

@@ -54,6 +54,8 @@ def _forward(call: Call, inputs: Tensors) -> tuple[Tensors, Tensors]:
     return (output if call.returns_output else None, *final), kept
 
 
+@torch.inference_mode(False)  # in which PyTorch's operator would record nothing
+@torch.no_grad()
 def _gradients(
     call: Call, inputs: Tensors, kept: Tensors, given: Tensors, wanted: Tensors, is_last_use: bool
 ) -> Tensors:

@@ -10,6 +10,7 @@ from ostinato.compat.internals import is_symbolic, is_transformed
 from ostinato.engine import checks
 from ostinato.engine.call import Call, needs_gradients
 from ostinato.engine.checks import ArgumentError
+from ostinato.engine.choice import chosen
 from ostinato.engine.run import run, run_addressable
 from ostinato.integrations.transforms import run_transformed
 from ostinato.nn.call_cache import CALLS, remember, signature_of, with_masks
@@ -118,6 +119,11 @@ def checked(
         initial = [None if state is None else state.index_select(1, sequences.caller_rows) for state in initial]
     facts = transformed, settings.is_compiled, settings.is_cell
     schedule = eager_schedule(network.dense, sequences, x, initial, weights, *facts)
+    if schedule.recomputes and settings.dropout:
+        with chosen(schedule.choice.saving_all):
+            usual = eager_schedule(network.dense, sequences, x, initial, weights, *facts)
+        # PyTorch's masks cannot be drawn in pieces, and a checkpoint's other run would not draw ours.
+        schedule = usual if usual.route.is_native else schedule
     call = Call(schedule, sequences, state_shape, settings.dropout, not settings.is_cell)
     if network.dense is network:
         return Checked(call, x, initial, weights)

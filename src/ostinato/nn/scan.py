@@ -14,7 +14,7 @@ from ostinato.compat.internals import (
     tree_flatten,
 )
 from ostinato.engine.checks import Lengths
-from ostinato.engine.explanation import Explanation
+from ostinato.engine.explanation import Explanation, rebuilding
 from ostinato.scan.arguments import Arguments, checked
 from ostinato.scan.compiler import Compiler, Prepared
 from ostinato.scan.exporting import run_exported
@@ -70,7 +70,8 @@ class Scan(nn.Module):
         if not isinstance(prepared := self._compiler.prepare(call), Prepared):
             return Explanation("loop", str(prepared), title)
         algorithm, lines = prepared.describe()
-        return Explanation(algorithm, prepared.program.core.reason, title, parts=tuple(lines))
+        reason = prepared.program.core.reason + rebuilding(prepared.recomputed_spans())
+        return Explanation(algorithm, reason, title, parts=tuple(lines))
 
     def _laid_out(self, ys: Any, state: Any) -> tuple[Any, Any]:
         if not self.batch_first:

@@ -23,10 +23,11 @@ from ostinato.scan.graph import Obstacle
 from ostinato.scan.layers import as_layer
 from ostinato.scan.parts import with_masks, with_products_split
 from ostinato.scan.program import Core, Program
-from ostinato.scan.recomputation import run_in_pieces
+from ostinato.scan.recomputation import run_in_pieces, spans_of
 from ostinato.scan.staging import staged
 from ostinato.scan.stepping import Stepping
 from ostinato.scan.tracing import Graph, Trace, require_same_form, trace, with_blanks
+from ostinato.spec.sequences import Span
 
 MAX_SIGNATURES = 64
 MAX_TRACES = 8  # for one signature. A step that needs more would compile kernels for ever.
@@ -51,11 +52,16 @@ class Prepared(NamedTuple):
     def describe(self) -> tuple[str, list[str]]:
         return self.program.describe(self.call, torch.is_grad_enabled())
 
+    def recomputed_spans(self) -> list[Span]:
+        if (interval := current_choice().interval) is None or not torch.is_grad_enabled():
+            return []
+        return spans_of(self.program, self.call, self.outside, interval)
+
     def run(self) -> tuple[Any, Any]:
         call, trace, device = self.call, self.trace, self.call.inputs[0].device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), autocast_off():
-            if (interval := current_choice().interval) is not None and torch.is_grad_enabled():
-                outputs, states = run_in_pieces(self.program, call, self.outside, interval)
+            if spans := self.recomputed_spans():
+                outputs, states = run_in_pieces(self.program, call, self.outside, spans)
             else:
                 outputs, states = self.program.run(call, self.outside)
         count = trace.output_layout.num_leaves - len(trace.blanks)

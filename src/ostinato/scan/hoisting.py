@@ -27,6 +27,7 @@ class Hoisted:
     ) -> None:
         self.leaves, self.steps, self.device, self.backend = leaves, steps, device, backend
         self.tensors: dict[Value, Any] = {}
+        self.drawn: dict[Value, Tensor] = {}  # random values that are given
 
     def run(self, values: Sequence[Value]) -> None:
         """They are in order, and their operands are known."""
@@ -52,6 +53,8 @@ class Hoisted:
                 return torch.full(value.shape, args[0], dtype=value.dtype, device=self.device)
             case "count":
                 return torch.arange(value.size, dtype=value.dtype, device=self.device)
+            case "random" if value in self.drawn:
+                return self.drawn[value]
             case "random":
                 room = torch.empty(*time, *value.shape, dtype=value.dtype, device=self.device)
                 return args[0](room, *args[1:], **value.kwargs)

@@ -40,6 +40,7 @@ class Program:
         self.read_after = {
             own for value in self.after if value.op not in VIEWS for own in ordered(value.operands, self.before)
         }
+        self.random = [own for own in (*self.before, *self.after) if own.op == "random"]
         computes = any(own.scope == Scope.STEP and own.op != "input" for own in (*self.before, *self.after))
         self.reads_padding = core.reads_masks or computes or bool(self.read_after)  # which a layer by itself skips
 
@@ -50,7 +51,13 @@ class Program:
             after
         )
 
-    def run(self, call: Arguments, outside: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def draw(self, call: Arguments) -> list[Tensor]:
+        """The random values, as `run` draws them unless they are given."""
+        return [*map(Hoisted({}, call.steps, call.inputs[0].device).made, self.random)]
+
+    def run(
+        self, call: Arguments, outside: list[Tensor], drawn: Sequence[Tensor] = ()
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and the final states. Autocast is off: the graph has its casts."""
         graph, core, active, states = self.graph, self.core, call.active, list(call.states)
         inputs = call.filled_inputs(active if self.reads_padding else None)
@@ -61,6 +68,7 @@ class Program:
             inputs[0].device,
             self.backend,
         )
+        hoisted.drawn.update(zip(self.random, drawn, strict=False))
         hoisted.run(self.before)
         results = core.run(call, hoisted, [states[own.args[0]] for own in graph.entering])
         for value, result in zip(core.gives, results, strict=False):

@@ -11,39 +11,53 @@ from ostinato.scan.program import Program
 from ostinato.spec.sequences import Span
 
 
-def run_in_pieces(
-    program: Program, call: Arguments, outside: list[Tensor], interval: int
-) -> tuple[list[Tensor], list[Tensor]]:
-    """As `Program.run`, which has no effect but on the random generators."""
-    graph, states, outputs = program.graph, call.states, []
+def spans_of(program: Program, call: Arguments, outside: list[Tensor], interval: int) -> list[Span]:
+    graph = program.graph
     values = ordered([*graph.outputs, *graph.leaving])
     saved = sum(own.size * own.dtype.itemsize for own in values if own.scope != Scope.CALL and own.op not in VIEWS)
     held = call.steps * sum(own.size * own.dtype.itemsize for own in graph.outputs) + sum(own.nbytes for own in outside)
-    spans = spans_for(_longest(call), interval, program.backend, saved, held)
-    spans[-1] = Span(spans[-1].first, call.steps - spans[-1].first)
-    changed, is_random = {own.args[0] for own in graph.entering}, any(own.op == "random" for own in values)
-    first_state, first_outside = len(call.inputs), len(call.inputs) + len(states)
+    return spans_for(call.steps, interval, program.backend, saved, held)
 
-    def run(span: Span, lengths: Tensor | None, resets: Tensor | None, *tensors: Tensor) -> tuple:
-        inputs, entering = [*tensors[:first_state]], [*tensors[first_state:first_outside]]
-        piece = call._replace(inputs=inputs, states=entering, steps=span.steps, lengths=lengths, resets=resets)
-        return program.run(piece, [*tensors[first_outside:]])
 
-    by_span = zip(*(own.split([span.steps for span in spans]) for own in call.inputs), strict=True)
+def run_in_pieces(
+    program: Program, call: Arguments, outside: list[Tensor], spans: list[Span]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """As `Program.run`. The random values are drawn for all steps at once, so that they are the same as there."""
+    states, outputs = [*call.states], []
+    changed = [own.args[0] for own in program.graph.entering]
+
+    def run(piece: Arguments, drawn: list[Tensor], *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        groups = piece.inputs, piece.states, outside
+        given = iter(tensors if piece.lengths is None else _unless_empty(piece.lengths, tensors))
+        inputs, entering, own_outside = ([next(given) for _ in group] for group in groups)
+        return program.run(piece._replace(inputs=inputs, states=entering), own_outside, drawn)
+
+    over_time, first_drawn = [*call.inputs, *program.draw(call)], len(call.inputs)
+    by_span = zip(*(own.split([span.steps for span in spans]) for own in over_time), strict=True)
     pieces = [*zip(spans, by_span, restarts_before(spans, call.resets, call.lengths, call.reverse), strict=True)]
     order = slice(None, None, -1 if call.reverse else 1)
-    for span, inputs, restarts in pieces[order]:
+    for span, parts, restarts in pieces[order]:
         if restarts is not None:
             states = [zeroed(own, ~restarts) if at in changed else own for at, own in enumerate(states)]
-        masks = lengths_in(span, call.lengths), None if call.resets is None else call.resets.narrow(0, *span)
-        tensors = *masks, *inputs, *states, *outside
-        ys, states = checkpoint(run, span, *tensors, use_reentrant=False, preserve_rng_state=is_random)
+        lengths = lengths_in(span, call.lengths)
+        resets = None if call.resets is None else call.resets.narrow(0, *span).clone()
+        piece = call._replace(steps=span.steps, lengths=lengths, resets=resets)
+        tensors = map(_as_now, (*parts[:first_drawn], *states, *outside))
+        ys, final = checkpoint(
+            run, piece, [*parts[first_drawn:]], *tensors, use_reentrant=False, preserve_rng_state=False
+        )
+        for at in changed:
+            states[at] = final[at] if lengths is None else torch.where(lengths.any(), final[at], states[at])
         outputs.append(ys)
     return [torch.cat(parts) for parts in zip(*outputs[order], strict=True)], states
 
 
-def _longest(call: Arguments) -> int:
-    """A piece of padding alone would have no step to stand in for it: see `with_plain_padding`."""
-    if call.lengths is None:
-        return call.steps
-    return 1 if call.lengths.is_cuda and torch.cuda.is_current_stream_capturing() else max(int(call.lengths.max()), 1)
+def _as_now(tensor: Tensor) -> Tensor:
+    """An alias, which the rerun finds unchanged if the tensor's `data` or `requires_grad` has been assigned."""
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
+
+
+def _unless_empty(lengths: Tensor, tensors: tuple[Tensor, ...]) -> list[Tensor]:
+    """They get no gradient from a piece that is all padding. No step can stand in for that, so it may give NaN."""
+    counts = lengths.any()
+    return [torch.where(counts.to(own.device), own, own.detach()) if own.requires_grad else own for own in tensors]

@@ -186,6 +186,19 @@ def test_an_untried_gpu_leaves_small_gains_to_pytorch():
     assert reason("sm_80", 128, 32) == reason("sm_90", 4096, 256) == ""
 
 
+def test_a_stack_goes_the_same_way_with_gradients_and_without():
+    """Under `enable` PyTorch draws its own dropout masks, and a reentrant checkpoint runs a call both ways."""
+    backend, found = TritonBackend(DEVICES["sm_80"]), set()
+    for hidden in (256, 512, 768, 1024, 2048):
+        network = ostinato.LSTM(64, hidden, 2, device="meta")._network()
+        for batch in (8, 32, 64, 128, 512):
+            reasons = (
+                backend.yields_to_native(network, torch.float16, 100, batch, own, False) for own in (False, True)
+            )
+            found.add(tuple(map(bool, reasons)))
+    assert found == {(False, False), (True, True)}
+
+
 def test_on_amd_only_a_forced_algorithm_lets_blocks_wait_for_each_other():
     automatic, forced = (route_on("gfx942", 512, 16, 100, name).forward[0] for name in ("auto", "persistent"))
     assert automatic.waiting_blocks(1) == 1 < forced.waiting_blocks(1)

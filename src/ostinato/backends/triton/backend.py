@@ -70,7 +70,9 @@ class TritonBackend(Backend):
             return ""
         precision, inputs = blas.precision_of(dtype, True), network.layer_input_size(network.num_layers - 1)
         layer = Layer(network.step, inputs, network.directions, dtype, precision)
-        passes = [Problem.of(layer, backward, batch, steps, False, False, False) for backward in {False, trains}]
+        # A stack may have dropout, whose masks must not depend on whether a call trains.
+        has_backward = trains or network.num_layers > 1
+        passes = [Problem.of(layer, backward, batch, steps, False, False, False) for backward in {False, has_backward}]
         ours, theirs = map(sum, zip(*(_best_and_library_times(self, problem) for problem in passes), strict=True))
         is_clear = theirs > LEAST_UNTRIED_GAIN * ours
         return "" if is_clear else "the predicted gain is small, and the kernels have not been timed on such a GPU"
