@@ -16,7 +16,8 @@ def spans_of(program: Program, call: Arguments, outside: list[Tensor], interval:
     values = ordered([*graph.outputs, *graph.leaving])
     saved = sum(own.size * own.dtype.itemsize for own in values if own.scope != Scope.CALL and own.op not in VIEWS)
     held = call.steps * sum(own.size * own.dtype.itemsize for own in graph.outputs) + sum(own.nbytes for own in outside)
-    return spans_for(call.steps, interval, program.backend, saved, held)
+    # About half the values are saved, and joining the outputs doubles them, so smaller pieces would gain nothing.
+    return spans_for(call.steps, interval, program.backend, saved // 4, held)
 
 
 def run_in_pieces(
