@@ -18,7 +18,7 @@ from ostinato.engine.explanation import Explanation, rebuilding
 from ostinato.scan.arguments import Arguments, checked
 from ostinato.scan.compiler import Compiler, Prepared
 from ostinato.scan.exporting import run_exported
-from ostinato.scan.looping import run_loop
+from ostinato.scan.looping import run_eager_loop, run_loop
 
 
 class Scan(nn.Module):
@@ -57,8 +57,10 @@ class Scan(nn.Module):
         # None of these can see a launch.
         is_followed = is_transformed() or is_symbolic(None) or is_jit_tracing() or dispatch_mode_count() > 0
         call = self._checked(xs, state, lengths, resets, not is_followed)
-        prepared = None if is_followed else self._compiler.prepare(call)
-        return self._laid_out(*(prepared.run() if isinstance(prepared, Prepared) else run_loop(call)))
+        if is_followed:
+            return self._laid_out(*run_loop(call))
+        prepared = self._compiler.prepare(call)
+        return self._laid_out(*(prepared.run() if isinstance(prepared, Prepared) else run_eager_loop(call)))
 
     def _explain(self, xs: Any, state: Any, lengths: Lengths = None, resets: Tensor | None = None) -> Explanation:
         call = self._checked(xs, state, lengths, resets)

@@ -22,6 +22,7 @@ class Arguments(NamedTuple):
     reverse: bool
     lengths: Tensor | None
     resets: Tensor | None
+    may_be_empty: bool  # the host cannot rule out that every length is 0
 
     @property
     def active(self) -> Tensor | None:
@@ -51,14 +52,18 @@ def checked(
     steps, batch = first.shape[:2][:: -1 if batch_first else 1]
     if not steps:
         raise ArgumentError("xs must have at least one step")
+    given, may_be_empty = lengths, False
     if lengths is not None or resets is not None:
         like = first.new_empty(*first.shape[:2], 0)
         lengths, resets = checked_masks(lengths, resets, steps, (batch,), like, has_values)
-        lengths = None if lengths is None else lengths.to(first.device)
+    if lengths is not None:
+        is_on_host = has_values and (not isinstance(given, Tensor) or given.is_cpu)
+        may_be_empty = not (is_on_host and torch.as_tensor(given, device="cpu").any())
+        lengths = lengths.to(first.device)
     if batch_first:
         inputs, resets = [own.transpose(0, 1) for own in inputs], None if resets is None else resets.T
     subject = Subject(step, list(step.modules()), input_layout, state_layout)
-    return Arguments(subject, inputs, states, steps, batch, reverse, lengths, resets)
+    return Arguments(subject, inputs, states, steps, batch, reverse, lengths, resets, may_be_empty)
 
 
 def by_row(mask: Tensor, tensor: Tensor, otherwise: Tensor) -> Tensor:

@@ -59,6 +59,19 @@ class Program:
         self, call: Arguments, outside: list[Tensor], drawn: Sequence[Tensor] = ()
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and the final states. Autocast is off: the graph has its casts."""
+        if call.lengths is None or not (call.may_be_empty and torch.is_grad_enabled()):
+            return self._run(call, outside, drawn)
+        # No step can stand in for a batch that is all padding, so its slopes may be NaN, and must reach nothing.
+        counts, states = call.lengths.any(), [*call.states]
+        guarded = call._replace(states=_with_gradients_if(counts, states))
+        ys, final = self._run(guarded, _with_gradients_if(counts, outside), drawn)
+        for at in (own.args[0] for own in self.graph.entering):
+            states[at] = torch.where(counts, final[at], states[at])
+        return ys, states
+
+    def _run(
+        self, call: Arguments, outside: list[Tensor], drawn: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
         graph, core, active, states = self.graph, self.core, call.active, list(call.states)
         inputs = call.filled_inputs(active if self.reads_padding else None)
         masks: list[Any] = [active, call.restarts] if core.reads_masks else []
@@ -85,6 +98,10 @@ class Program:
         for value, final in zip(graph.entering, results[len(core.gives) :], strict=True):
             states[value.args[0]] = final.reshape(value.shape).to(value.dtype)
         return ys if active is None else [zeroed(y, active) for y in ys], states
+
+
+def _with_gradients_if(condition: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    return [torch.where(condition.to(own.device), own, own.detach()) if own.requires_grad else own for own in tensors]
 
 
 def _listed(values: list[Value]) -> str:

@@ -29,7 +29,7 @@ def run_in_pieces(
 
     def run(piece: Arguments, drawn: list[Tensor], *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         groups = piece.inputs, piece.states, outside
-        given = iter(tensors if piece.lengths is None else _unless_empty(piece.lengths, tensors))
+        given = iter(tensors)
         inputs, entering, own_outside = ([next(given) for _ in group] for group in groups)
         return program.run(piece._replace(inputs=inputs, states=entering), own_outside, drawn)
 
@@ -42,13 +42,13 @@ def run_in_pieces(
             states = [zeroed(own, ~restarts) if at in changed else own for at, own in enumerate(states)]
         lengths = lengths_in(span, call.lengths)
         resets = None if call.resets is None else call.resets.narrow(0, *span).clone()
-        piece = call._replace(steps=span.steps, lengths=lengths, resets=resets)
+        piece = call._replace(steps=span.steps, lengths=lengths, resets=resets, may_be_empty=lengths is not None)
         tensors = map(_as_now, (*parts[:first_drawn], *states, *outside))
         ys, final = checkpoint(
             run, piece, [*parts[first_drawn:]], *tensors, use_reentrant=False, preserve_rng_state=False
         )
         for at in changed:
-            states[at] = final[at] if lengths is None else torch.where(lengths.any(), final[at], states[at])
+            states[at] = final[at]
         outputs.append(ys)
     return [torch.cat(parts) for parts in zip(*outputs[order], strict=True)], states
 
@@ -56,9 +56,3 @@ def run_in_pieces(
 def _as_now(tensor: Tensor) -> Tensor:
     """An alias, which the rerun finds unchanged if the tensor's `data` or `requires_grad` has been assigned."""
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
-
-
-def _unless_empty(lengths: Tensor, tensors: tuple[Tensor, ...]) -> list[Tensor]:
-    """They get no gradient from a piece that is all padding. No step can stand in for that, so it may give NaN."""
-    counts = lengths.any()
-    return [torch.where(counts.to(own.device), own, own.detach()) if own.requires_grad else own for own in tensors]
