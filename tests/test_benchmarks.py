@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 import cell_classes
+import cell_peers
 import compilations
 import first_call
 import growth
@@ -15,6 +16,7 @@ import masks
 import recomputation
 import scan_race
 from job_models import JOBS
+from ostinato.cli.bench.peers import installed_peers
 from ostinato.cli.bench.workloads import Workload
 from turns import in_turns
 
@@ -24,6 +26,7 @@ SCRIPTS = {
     "growth": (lambda: growth.main(TINY), 6),
     "recomputation": (lambda: recomputation.main(TINY, 0), 9),
     "cell_classes": (lambda: cell_classes.main(hidden=4, batch=2), 12),
+    "cell_peers": (lambda: cell_peers.main([(4, 2)]), 3 * (3 + len(installed_peers()))),
     "first_call": (lambda: first_call.main(["A training call"]), 2),
     "host_time": (lambda: host_time.main(scale=16, count=2), 16),
     "jobs": (lambda: jobs.main(list(JOBS.keys() - {"tacotron2"}), ["eager"], scale=16), 15),
