@@ -31,3 +31,59 @@ def test_backward_from_the_outputs_gives_the_parameters_zeros(algorithm):
         ys, _ = ostinato.Scan(step)(torch.zeros(5, 2, 4), tuple(torch.rand(2, 2, 4)), lengths=[0, 0])
     ys.sum().backward()
     assert torch.equal(step.decay.grad, torch.zeros(4))
+
+
+class Padded(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scan = ostinato.Scan(step_with_infinite_slopes())
+
+    def forward(self, xs, h, scale, lengths):
+        ys, (h, _) = self.scan(xs, (h, scale), lengths=lengths)
+        return ys.sum() + h.sum()
+
+
+def test_an_empty_sample_has_zero_gradients_among_per_sample_gradients():
+    model, xs, (h, scale) = Padded(), torch.rand(2, 5, 1, 4) + 1, torch.rand(2, 2, 1, 4)
+    arguments, weights = (xs, h, scale, torch.tensor([[3], [0]])), dict(model.named_parameters())
+    loss = torch.func.grad(lambda weights, *own: torch.func.functional_call(model, weights, own))
+    (got,) = torch.vmap(loss, (None, 0, 0, 0, 0))(weights, *arguments).values()
+    (want,) = torch.autograd.grad(model(*(own[0] for own in arguments)), model.scan.step.decay)
+    torch.testing.assert_close(got, torch.stack([want, torch.zeros(4)]))
+
+
+RECORDERS = {
+    "traced": torch.jit.trace,
+    "exported": lambda model, arguments: torch.export.export(model, arguments).module(),
+    "strict": lambda model, arguments: torch.export.export(model, arguments, strict=True).module(),
+    "any length": lambda model, arguments: torch.export.export(
+        model, arguments, dynamic_shapes=({0: torch.export.Dim.DYNAMIC}, None, None, None)
+    ).module(),
+}
+
+
+@pytest.mark.parametrize("lengths", [[0, 0], [3, 0]])
+@pytest.mark.parametrize("name", RECORDERS)
+def test_a_recorded_program_has_the_eager_gradients(name, lengths):
+    model, xs, h, scale = Padded(), torch.rand(5, 2, 4) + 1, torch.rand(2, 4), torch.rand(2, 4)
+    recorded = RECORDERS[name](model, (xs, h, scale, torch.tensor([5, 2])))
+    arguments = xs, h.requires_grad_(), scale.requires_grad_(), torch.tensor(lengths)
+    got, want = (torch.autograd.grad(own(*arguments), [h, scale, *own.parameters()]) for own in (recorded, model))
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("name", ["traced", "exported"])
+def test_recording_leaves_flat_tied_and_parametrized_weights_as_they_were(name):
+    def function(self, x, state):
+        h = self.gru(self.second(self.normed(self.first(x)))[None], state[0][None])[0][0]
+        return h, (h, state[1])
+
+    first, second, normed = (torch.nn.Linear(4, 4) for _ in range(3))
+    second.weight, model = first.weight, Padded()
+    parts = {"first": first, "second": second, "normed": torch.nn.utils.parametrizations.weight_norm(normed)}
+    model.scan = ostinato.Scan(Inline(function, gru=torch.nn.GRU(4, 4), **parts))
+    arguments, parameters = (torch.rand(3, 2, 4), *torch.rand(2, 2, 4), torch.tensor([3, 1])), [*model.parameters()]
+    want = torch.autograd.grad(model(*arguments), parameters)
+    recorded = RECORDERS[name](model, arguments)
+    for own in (recorded, model):
+        torch.testing.assert_close(torch.autograd.grad(own(*arguments), parameters), want)

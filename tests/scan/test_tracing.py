@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations, prune
 import ostinato
 from ostinato.scan import compiler
 from steps import unrolled
-from support.scans import Inline, check, masks, outcome
+from support.scans import Inline, Tanh, check, masks, outcome
 
 GLOBAL = {"gain": 1.0}
 
@@ -63,12 +63,7 @@ class Clipped(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient.clamp(-0.1, 0.1))
 
 
-class Squashed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(y := x.tanh())
-        return y
-
+class Squashed(Tanh):
     @staticmethod
     def backward(ctx, gradient):
         return gradient * (1.1 - ctx.saved_tensors[0] ** 2)

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 
 import ostinato
 from steps import unrolled
-from support.scans import Inline, masks, outcome, reference
+from support.scans import Inline, Tanh, masks, outcome, reference
 
 
 def tensors():
@@ -139,17 +139,6 @@ class Sine(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return gradient * ctx.saved_tensors[0].cos()
-
-
-class Tanh(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(y := x.tanh())
-        return y
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * (1 - ctx.saved_tensors[0] ** 2)
 
 
 @pytest.mark.parametrize("first", [Sine, Tanh])

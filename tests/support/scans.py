@@ -24,6 +24,17 @@ class Inline(torch.nn.Module):
         return self.function(self, x, state)
 
 
+class Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.tanh())
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (1 - ctx.saved_tensors[0] ** 2)
+
+
 def example(name, hidden=20, steps=5, batch=3):
     """A step of the benchmark, its inputs, and a state that is not zero."""
     torch.manual_seed(0)

@@ -65,6 +65,8 @@ _FakeTensor = _find("torch._subclasses:FakeTensor")
 
 function_modes_off = _require("torch._C:DisableTorchFunction", "Scan")
 tree_flatten = _require("torch.utils._pytree:tree_flatten", "Scan")
+# `functional_call` refuses to run under `jit.trace`.
+parameters_replaced = _require("torch.nn.utils.stateless:_reparametrize_module", "Scan with lengths under a tracer")
 
 # Without this, the ONNX exporter takes a program only once it is decomposed.
 FunctionalMode = _find("torch._subclasses.functional_tensor:FunctionalTensorMode")

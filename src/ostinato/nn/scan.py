@@ -17,8 +17,9 @@ from ostinato.engine.checks import Lengths
 from ostinato.engine.explanation import Explanation, rebuilding
 from ostinato.scan.arguments import Arguments, checked
 from ostinato.scan.compiler import Compiler, Prepared
+from ostinato.scan.empty_batches import run_eagerly, run_recorded
 from ostinato.scan.exporting import run_exported
-from ostinato.scan.looping import run_eager_loop, run_loop
+from ostinato.scan.looping import run_loop
 
 
 class Scan(nn.Module):
@@ -43,7 +44,7 @@ class Scan(nn.Module):
         """
         if is_exporting():
             call = self._checked(xs, state, lengths, resets, has_values=False)
-            return self._laid_out(*(run_loop if isinstance(call.steps, int) else run_exported)(call))
+            return self._laid_out(*run_recorded(run_loop if isinstance(call.steps, int) else run_exported, call))
         return self._run_eagerly(xs, state, lengths, resets)
 
     def extra_repr(self) -> str:
@@ -58,9 +59,9 @@ class Scan(nn.Module):
         is_followed = is_transformed() or is_symbolic(None) or is_jit_tracing() or dispatch_mode_count() > 0
         call = self._checked(xs, state, lengths, resets, not is_followed)
         if is_followed:
-            return self._laid_out(*run_loop(call))
+            return self._laid_out(*run_recorded(run_loop, call))
         prepared = self._compiler.prepare(call)
-        return self._laid_out(*(prepared.run() if isinstance(prepared, Prepared) else run_eager_loop(call)))
+        return self._laid_out(*(prepared.run() if isinstance(prepared, Prepared) else run_eagerly(run_loop, call)))
 
     def _explain(self, xs: Any, state: Any, lengths: Lengths = None, resets: Tensor | None = None) -> Explanation:
         call = self._checked(xs, state, lengths, resets)

@@ -41,24 +41,6 @@ def run_loop(call: Arguments) -> tuple[Any, Any]:
     return _stacked(outputs[order], active), state
 
 
-def run_eager_loop(call: Arguments) -> tuple[Any, Any]:
-    """As `run_loop`. No step can stand in for a batch that is all padding, so its slopes may be NaN, and are cut."""
-    is_empty = call.may_be_empty and torch.is_grad_enabled() and _are_all_zero(call.lengths)
-    ys, state = run_loop(call)
-    if not is_empty:
-        return ys, state
-    sources = [own for own in (*call.inputs, *call.subject.step.parameters()) if own.requires_grad]
-    zeros = [own.flatten()[:0].sum().real for own in sources]  # DDP waits for a gradient of each
-    leaves, layout = tree_flatten(ys)
-    leaves = [y if y is None or not y.requires_grad else sum((own.to(y) for own in zeros), y.detach()) for y in leaves]
-    return layout.unflatten(leaves), nested_like(call.subject.state_of(call.states), state)
-
-
-def _are_all_zero(lengths: Any) -> bool:
-    is_capturing = lengths.is_cuda and torch.cuda.is_current_stream_capturing()  # reading would spoil a capture
-    return not is_capturing and not lengths.any()
-
-
 def _stacked(outputs: list[Any], active: Tensor | None) -> Any:
     layout = tree_flatten(outputs[0])[1]
     by_leaf = [outputs] if layout.is_leaf() else zip(*map(layout.flatten_up_to, outputs), strict=True)

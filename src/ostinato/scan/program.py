@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ostinato.backends.interface import Backend
 from ostinato.scan.arguments import Arguments, with_plain_padding, zeroed
+from ostinato.scan.empty_batches import needs_guard, run_guarded
 from ostinato.scan.graph import VIEWS, Scope, Value, ordered
 from ostinato.scan.hoisting import Hoisted
 from ostinato.scan.tracing import Graph
@@ -59,15 +61,8 @@ class Program:
         self, call: Arguments, outside: list[Tensor], drawn: Sequence[Tensor] = ()
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and the final states. Autocast is off: the graph has its casts."""
-        if call.lengths is None or not (call.may_be_empty and torch.is_grad_enabled()):
-            return self._run(call, outside, drawn)
-        # No step can stand in for a batch that is all padding, so its slopes may be NaN, and must reach nothing.
-        counts, states = call.lengths.any(), [*call.states]
-        guarded = call._replace(states=_with_gradients_if(counts, states))
-        ys, final = self._run(guarded, _with_gradients_if(counts, outside), drawn)
-        for at in (own.args[0] for own in self.graph.entering):
-            states[at] = torch.where(counts, final[at], states[at])
-        return ys, states
+        run = partial(self._run, drawn=drawn)
+        return run_guarded(run, call, outside) if needs_guard(call) else run(call, outside)
 
     def _run(
         self, call: Arguments, outside: list[Tensor], drawn: Sequence[Tensor]
@@ -98,10 +93,6 @@ class Program:
         for value, final in zip(graph.entering, results[len(core.gives) :], strict=True):
             states[value.args[0]] = final.reshape(value.shape).to(value.dtype)
         return ys if active is None else [zeroed(y, active) for y in ys], states
-
-
-def _with_gradients_if(condition: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-    return [torch.where(condition.to(own.device), own, own.detach()) if own.requires_grad else own for own in tensors]
 
 
 def _listed(values: list[Value]) -> str:
