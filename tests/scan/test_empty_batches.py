@@ -52,6 +52,34 @@ def test_an_empty_sample_has_zero_gradients_among_per_sample_gradients():
     torch.testing.assert_close(got, torch.stack([want, torch.zeros(4)]))
 
 
+@pytest.mark.parametrize("lengths", [[0, 0], [3, 0]])
+@pytest.mark.parametrize("place", ["closure", "attribute"])
+def test_a_trainable_tensor_that_is_no_parameter_has_its_gradient_under_a_transform(place, lengths):
+    xs, h, decay, lengths = torch.rand(5, 2, 4) + 1, torch.rand(2, 4), torch.rand(4), torch.tensor(lengths)
+
+    def loss(decay):
+        steps = {
+            "closure": Inline(lambda self, x, h: (h * decay * x.log(),) * 2),
+            "attribute": Inline(lambda self, x, h: (h * self.decays[0] * x.log(),) * 2, decays=(decay,)),
+        }
+        return sum(own.sum() for own in ostinato.Scan(steps[place])(xs, h, lengths=lengths))
+
+    want = torch.autograd.grad(loss(decay.requires_grad_()), decay)[0] if lengths.any() else torch.zeros(4)
+    torch.testing.assert_close(torch.func.grad(loss)(decay.detach()), want)
+
+
+def test_a_trainable_tensor_that_the_step_adds_to_keeps_the_sum_under_a_transform():
+    xs, h = torch.rand(3, 2, 4), torch.rand(2, 4)
+
+    def loss(start):
+        total = start.clone()
+        step = Inline(lambda self, x, h: (total.add_(x * start) * 1, h + x))
+        ostinato.Scan(step)(xs, h, lengths=torch.tensor([3, 3]))
+        return total.sum()
+
+    torch.testing.assert_close(torch.func.grad(loss)(h), 1 + xs.sum(0))
+
+
 RECORDERS = {
     "traced": torch.jit.trace,
     "exported": lambda model, arguments: torch.export.export(model, arguments).module(),

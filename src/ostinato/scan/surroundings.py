@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 MAX_VALUES = 2000  # that are visited, the nearest first: a step may refer to its whole program
 MAX_ELEMENTS = 2**20  # of an array that is copied: it may be a data set
@@ -78,6 +79,19 @@ class Surroundings:
                 place.write(before)
                 changed = changed or place.name
         return changed
+
+
+def trainable_tensors_near(step: nn.Module) -> list[Tensor]:
+    """Those that it can reach other than as its parameters: in attributes, closures and globals."""
+    parts = dict.fromkeys(step.modules())
+    pending = deque[Any](parts)
+    seen: dict[int, Any] = {}
+    while pending and len(seen) < MAX_VALUES:
+        if id(value := pending.popleft()) not in seen:
+            seen[id(value)] = value
+            pending += (own for _, own in islice(_reached("", value), MAX_VALUES))
+            pending += value.parameters() if isinstance(value, nn.Module) and value not in parts else ()
+    return [own for own in seen.values() if isinstance(own, Tensor) and own.requires_grad and not is_lazy(own)]
 
 
 def _is_users(code: Any) -> bool:
