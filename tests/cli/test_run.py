@@ -33,9 +33,9 @@ def test_a_script_keeps_its_arguments_status_and_start(tmp_path):
     (tmp_path / "my script.py").write_text(
         f"import sys\nprint(__name__, sys.argv, 'torch' in sys.modules)\n{CALLS}\nsys.exit(7)"
     )
-    child = run(tmp_path, "--report", "my script.py", "--report", "--", "-m", "-h")
+    child = run(tmp_path, "--report", "my script.py", "--report", "--=x", "--", "-m", "-h")
     assert child.returncode == 7, child.stderr
-    assert child.stdout.endswith("site\nsite\n__main__ ['my script.py', '--report', '--', '-m', '-h'] False\n")
+    assert child.stdout.endswith("site\nsite\n__main__ ['my script.py', '--report', '--=x', '--', '-m', '-h'] False\n")
     rows = [[cell.strip() for cell in line.split("│")[2:-2]] for line in child.stderr.splitlines() if "│" in line]
     assert rows == [
         ["gru cell 3>4, float32", "inference", "6", "1", "40", "simd"],

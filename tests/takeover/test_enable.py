@@ -106,6 +106,16 @@ def test_cells(cell, seen):
     assert (len(seen), "native" in seen[1:]) == (9, False)
 
 
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_cell_has_pytorchs_strides_from_a_transposed_state(cell, seen):
+    module, x, h = CELLS[cell]().to(DEVICE), draw(3, 5), draw(7, 3).T
+    with torch.no_grad():
+        wanted = module(x, state := (h, h) if cell == "lstm" else h)
+        with ostinato.enable():
+            assert_close(module(x, state), wanted, check_stride=True)
+    assert (len(seen), "native" in seen) == (1, False)
+
+
 def test_it_lasts_for_its_block_or_until_disabled_and_reaches_every_thread(seen):
     module, x = LAYERS["gru"]().to(DEVICE), draw(4, 3, 5)
 

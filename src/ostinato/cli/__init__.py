@@ -29,7 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str]) -> int:
-    parser = Parser(prog="ostinato", description="Recurrent networks for PyTorch on persistent GPU kernels.")
+    # With abbreviations, an argument of a program that is run could be refused as ambiguous.
+    parser = Parser(prog="ostinato", description="Fast recurrent networks for PyTorch.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for command in (run, check, bench, driver, replay):
