@@ -31,6 +31,20 @@ def test_cells_and_options(index, case):
     CellTrial(case).check(simd(VECTOR_BITS[index % 3], accepts=largest_team))
 
 
+# Rows that nearly fill their vectors, for matrices that are used once.
+PACKED_ROWS = [
+    Case("gru", input_size=101, hidden_size=131, batch=15, steps=1, bidirectional=True),
+    Case(input_size=97, hidden_size=270, proj_size=259, batch=79, steps=1, layers=2),
+    Case(input_size=99, hidden_size=67, batch=5, steps=3, dtype=torch.float64),
+]
+
+
+@pytest.mark.parametrize("bits", VECTOR_BITS)
+@pytest.mark.parametrize("case", PACKED_ROWS, ids=str)
+def test_few_rows_are_packed_in_place_of_the_weights(case, bits):
+    Trial(case).check(simd(bits, accepts=lambda problem, plan: plan.groups == 1 and largest_team(problem, plan)))
+
+
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 @pytest.mark.parametrize("name", SCALINGS)
 def test_every_scaling(name, cell):
@@ -82,8 +96,9 @@ def before_a_forbidden_page(tensor):
 
 def run_beside_forbidden_pages():
     for bits in VECTOR_BITS:
-        for case in (Case(input_size=7, hidden_size=19, proj_size=5, layers=2), Case(hidden_size=35, steps=1, batch=1)):
-            trial = Trial(replace(case, layout="both"))
+        cases = Case(input_size=7, hidden_size=19, proj_size=5, layers=2), Case(hidden_size=35, steps=1, batch=1)
+        for case in (*(replace(own, layout="both") for own in cases), PACKED_ROWS[0]):
+            trial = Trial(case)
             wanted = trial.run(choice := simd(bits, accepts=largest_team))
             trial.bind()
             for tensor in (

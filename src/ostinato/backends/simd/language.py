@@ -194,7 +194,9 @@ def cases(selector: Value, numbers: Sequence[int]) -> Iterator[int]:
 
 
 def function(name: str, parameters: int, body: Callable[..., Any]) -> Any:
-    """Write a function of integers, which returns one. It stays a function, so that each is quick to compile."""
+    """Write a function of integers, which returns one, once. It stays a function, so that each is quick to compile."""
+    if name in code.module.globals:
+        return code.module.globals[name]
     outer = getattr(code, "builder", None)
     written = ir.Function(code.module, ir.FunctionType(INT, [INT] * parameters), name)
     written.attributes.add("noinline")

@@ -7,16 +7,19 @@ panel 0            panel 1
 └───┴───┴───┴───┘  └───┴───┴───┘
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 
 from ostinato.backends.simd.cpu import Cpu
-from ostinato.backends.simd.language import Value, Variable, at_most, code, either, loop, shuffle, where
+from ostinato.backends.simd.language import Value, Variable, at_most, call, code, either, function, loop, shuffle, where
 from ostinato.backends.simd.memory import Fields, Floats, Integers, tensor, vectors_in
 from ostinato.spec.sizes import rounded_up
 
 # How a matrix is read.
 IN_PLACE = 0  # by dot products, for too few rows to repay packing
-STREAMED = 1  # each panel is packed just before its one use
+STREAMED = 1  # each panel is packed just before its one use, or else the rows are
 KEPT = 2  # all panels are packed in the first use
 
 ROWS_AHEAD = 16  # of a strided copy, which the hardware does not foresee
@@ -30,9 +33,9 @@ def room_for(columns: int, depth: int, reading: int, cpu: Cpu, dtype: torch.dtyp
     lanes = cpu.lanes(dtype)
     padded = rounded_up(columns, lanes)
     panel = min(padded, cpu.tile[1] * lanes)
-    return (
-        padded + lanes + (0 if reading == IN_PLACE else (padded if reading == KEPT else panel) * depth + panel * lanes)
-    )
+    sums = 2 * panel * lanes  # of a product with packed rows, both ways round
+    packed = {IN_PLACE: 0, STREAMED: panel * (depth + lanes) + sums, KEPT: padded * depth + panel * lanes}
+    return padded + lanes + packed[reading]
 
 
 def prepare(matrix: Fields) -> None:
@@ -55,7 +58,7 @@ def pack(address: Value, panel: Value, first: Value, columns: Value) -> None:
     """Columns past the last get values that nobody reads."""
     matrix = Fields(MATRIX, address)
     for is_by_column in either(matrix.is_by_column != 0):
-        (_transpose if is_by_column else _copy)(matrix, Floats(panel), first, columns)
+        (_gather if is_by_column else _copy)(matrix, Floats(panel), first, columns)
 
 
 def _copy(matrix: Fields, panel: Floats, first: Value, columns: Value) -> None:
@@ -67,21 +70,37 @@ def _copy(matrix: Fields, panel: Floats, first: Value, columns: Value) -> None:
             source.prefetch((k + ROWS_AHEAD) * pitch + column)
 
 
-def _transpose(matrix: Fields, panel: Floats, first: Value, columns: Value) -> None:
-    lanes, pitch, units = code.lanes, matrix.pitch, matrix.units
-    gate, unit, sources = Variable(first // units), Variable(first % units), Integers.on_stack(lanes)
-    for column in loop(0, columns, lanes):
-        for place in loop(0, lanes):
+def _gather(matrix: Fields, panel: Floats, first: Value, columns: Value) -> None:
+    for column, sources in column_addresses(matrix, first, columns):
+        transpose(sources, matrix.depth, panel + column, columns, code.lanes * matrix.pitch)
+
+
+def column_addresses(matrix: Fields, first: Any, columns: Value) -> Iterator[tuple[Value, Integers]]:
+    """Each vector of columns, with a table of where they start in the source."""
+    units = matrix.units
+    gate, unit, sources = Variable(first // units), Variable(first % units), Integers.on_stack(code.lanes)
+    for column in loop(0, columns, code.lanes):
+        for place in loop(0, code.lanes):
             row = at_most(gate.value, matrix.gates - 1) * matrix.gate_stride + unit.value
-            sources[place], ends = (tensor(matrix.source) + row * pitch).address, unit.value + 1 == units
+            sources[place], ends = (tensor(matrix.source) + row * matrix.pitch).address, unit.value + 1 == units
             gate.value, unit.value = gate.value + where(ends, 1, 0), where(ends, 0, unit.value + 1)
-        for k, count in vectors_in(0, matrix.depth):
-            vectors = [tensor(sources[lane]).load(k, count) for lane in range(lanes)]
-            for _ in range(lanes.bit_length() - 1):
-                vectors = [mixed for pair in interleaved_halves(vectors) for mixed in pair]
-            for lane, vector in enumerate(vectors):
-                panel.store((k + lane) * columns + column, vector)
-                tensor(sources[lane]).prefetch(lanes * pitch + k)
+        yield column, sources
+
+
+def transpose(sources: Integers, length: Value, out: Floats, pitch: Any, ahead: Any = 0) -> None:
+    """A vector's worth of runs become the columns of `out`, whose rows are rounded up to whole vectors."""
+    call(function("transpose", 5, _transpose), sources.address, length, out.address, pitch, ahead)
+
+
+def _transpose(table: Value, length: Value, out: Value, pitch: Value, ahead: Value) -> None:
+    lanes, sources = code.lanes, Integers(table)
+    for k, count in vectors_in(0, length):
+        vectors = [tensor(sources[lane]).load(k, count) for lane in range(lanes)]
+        for _ in range(lanes.bit_length() - 1):
+            vectors = [mixed for pair in interleaved_halves(vectors) for mixed in pair]
+        for lane, vector in enumerate(vectors):
+            Floats(out).store((k + lane) * pitch, vector)
+            tensor(sources[lane]).prefetch(ahead + k)
 
 
 def interleaved_halves(vectors: list[Value]) -> list[list[Value]]:

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from ostinato.backends.simd import packing
 from ostinato.backends.simd.compiler import ENTRY
-from ostinato.backends.simd.cpu import LINE_BYTES
+from ostinato.backends.simd.cpu import LINE_BYTES, computed_in
 from ostinato.backends.simd.language import (
     Value,
     Variable,
+    as_value,
     at_most,
     call,
     cases,
     code,
-    either,
     function,
     loop,
     repeat_while,
@@ -27,9 +27,12 @@ from ostinato.backends.simd.language import (
     where,
 )
 from ostinato.backends.simd.memory import Fields, Floats, Integers, prefetch, tensor, vectors_in
+from ostinato.spec.sizes import ceil_div
 
 CHAINS = 8  # independent sums that keep two multipliers busy
 DOT_COLUMNS = 4  # that are read together in place
+PACKED_ROWS_DEPTH = 6  # in vectors: the least that repays transposing the results
+IDLE_SHARE = 0.4  # of one vector of packed rows, which costs what packing the matrix would
 
 
 class Matrix:
@@ -88,7 +91,7 @@ class Tile(NamedTuple):
 
 
 def _multiply_tile(height: int, width: int, *fields: Value) -> None:
-    tile, lanes, chains = Tile(*fields), code.lanes, max(1, min(4, CHAINS // (height * width)))
+    tile, lanes, chains = Tile(*fields), code.lanes, min(4, ceil_div(CHAINS, height * width))
     rows = [Floats(Integers(tile.table)[row]) for row in range(height)]
     sums = [[[Variable(splat(0.0)) for _ in range(width)] for _ in rows] for _ in range(chains)]
 
@@ -113,16 +116,36 @@ def _multiply_tile(height: int, width: int, *fields: Value) -> None:
             results.store(vector * lanes, sum((own[row][vector].value for own in sums), addends.load(vector * lanes)))
 
 
-def _multiply_panels(address: Value, depth: Value, work: Work) -> None:
-    matrix, (tallest, widest) = Fields(packing.MATRIX, address), code.cpu.tile
-    pack = function("pack", 4, packing.pack)
+def _multiply_tiles(count: Any, columns: Value, whole: Tile) -> None:
+    """`count` rows times one panel. The first tiles prefetch between them as much as the panel holds."""
+    call(function("tiles", 2 + len(whole), _cut_into_tiles), count, columns, *whole)
+
+
+def _cut_into_tiles(count: Value, columns: Value, *fields: Value) -> None:
+    whole, (tallest, widest) = Tile(*fields), code.cpu.tile
     tiles = {
-        height * widest + width: function(
-            f"tile_{height}x{width}", len(Tile._fields), partial(_multiply_tile, height, width)
-        )
+        height * widest + width: function(f"tile_{height}x{width}", len(whole), partial(_multiply_tile, height, width))
         for height in range(1, tallest + 1)
         for width in range(1, widest + 1)
     }
+    done, ahead, fetched = Variable(0), Variable(whole.ahead), whole.depth * LINE_BYTES
+    last_ahead = (Floats(whole.ahead) + columns * whole.depth).address - fetched
+    for _ in repeat_while(lambda: done.value < count):
+        left = count - done.value
+        height = where(left <= tallest, left, at_most((left + 1) // 2, tallest))  # no last tile is much shorter
+        tile = whole._replace(
+            table=(Integers(whole.table) + done.value).address,
+            out=(Floats(whole.out) + done.value * whole.pitch).address,
+            addends=(Floats(whole.addends) + done.value * whole.addends_pitch).address,
+            ahead=ahead.value,
+        )
+        for shape in cases(height * widest + columns // code.lanes, list(tiles)):
+            call(tiles[shape], *tile)
+        done.value, ahead.value = done.value + height, at_most(ahead.value + fetched, last_ahead)
+
+
+def _multiply_panels(address: Value, depth: Value, *fields: Value) -> None:
+    matrix, work, pack = Fields(packing.MATRIX, address), Work(*fields), function("pack", 4, packing.pack)
     biases, is_kept = Floats(matrix.room), matrix.reading == packing.KEPT
     panels = biases + (packing.first_column(matrix, matrix.panels) + code.lanes)
     is_reversed = matrix.uses % 2 == 1  # the panels that were used last are still in the cache
@@ -132,23 +155,45 @@ def _multiply_panels(address: Value, depth: Value, work: Work) -> None:
         columns, panel = packing.first_column(matrix, index + 1) - first, panels + where(is_kept, first * depth, 0)
         with when((depth > 0) & (~is_kept | (matrix.uses == 0))):
             call(pack, address, panel.address, first, columns)
-        # The first tiles fetch the next panel between them.
         following = panel + where(is_kept, where(is_reversed, 0 - columns, columns) * depth, 0)
-        done, ahead, last_ahead = (
-            Variable(0),
-            Variable(following.address),
-            (following + columns * depth).address - depth * LINE_BYTES,
-        )
-        for _ in repeat_while(lambda: done.value < work.count):  # noqa: B023
-            left, out = work.count - done.value, (Floats(work.out) + (done.value * work.pitch + first)).address
-            height = where(left <= tallest, left, at_most((left + 1) // 2, tallest))  # no last tile is much shorter
-            addends = where(work.adds != 0, out, (biases + first).address), where(work.adds != 0, work.pitch, 0)
-            tile = Tile(
-                panel.address, depth, work.table + done.value * 8, work.step, out, work.pitch, *addends, ahead.value
-            )
-            for shape in cases(height * widest + columns // code.lanes, list(tiles)):
-                call(tiles[shape], *tile)
-            done.value, ahead.value = done.value + height, at_most(ahead.value + depth * LINE_BYTES, last_ahead)
+        out = (Floats(work.out) + first).address
+        addends = where(work.adds != 0, out, (biases + first).address), where(work.adds != 0, work.pitch, 0)
+        whole = Tile(panel.address, depth, work.table, work.step, out, work.pitch, *addends, following.address)
+        _multiply_tiles(work.count, columns, whole)
+
+
+def _packs_rows(matrix: Fields, depth: Value, work: Work) -> Value:
+    """Whether that is possible, and quicker than packing a matrix for its one use."""
+    lanes, widest = code.lanes, code.cpu.tile[1] * code.lanes
+    can = (matrix.reading == packing.STREAMED) & (matrix.is_by_column != 0) & (work.step == 1) & (work.adds == 0)
+    is_large = (matrix.gates * matrix.units >= 2 * widest) & (depth >= PACKED_ROWS_DEPTH * lanes)
+    idle_lanes = (work.count + lanes - 1) // lanes * lanes - work.count
+    return can & is_large & (work.count <= 2 * widest) & (idle_lanes <= int(IDLE_SHARE * lanes))
+
+
+def _multiply_packed_rows(address: Value, depth: Value, *fields: Value) -> None:
+    """The tiles with their operands exchanged: the rows are the panel, and the matrix's columns are broadcast."""
+    matrix, work, lanes = Fields(packing.MATRIX, address), Work(*fields), code.lanes
+    columns, widest = packing.first_column(matrix, matrix.panels), code.cpu.tile[1] * lanes
+    biases, table = Floats(matrix.room), Integers.on_stack(lanes)
+    sums, results, panel = (biases + (columns + lanes + index * lanes * widest) for index in range(3))
+    for first in loop(0, work.count, widest):
+        count = at_most(work.count - first, widest)
+        width = (count + lanes - 1) // lanes * lanes
+        for row in loop(0, width, lanes):
+            for lane in loop(0, lanes):
+                table[lane] = Integers(work.table)[first + at_most(row + lane, count - 1)]
+            packing.transpose(table, depth, panel + row, width)
+        for column, sources in packing.column_addresses(matrix, as_value(0), columns):
+            for lane in loop(0, lanes):
+                table[lane] = (sums + lane * width).address
+                for row in loop(0, width, lanes):
+                    sums.store(lane * width + row, biases.broadcast(column + lane))
+            ahead, both = (Floats(sources[0]) + lanes * matrix.pitch).address, (sums.address, width)
+            _multiply_tiles(lanes, width, Tile(panel.address, depth, sources.address, as_value(1), *both, *both, ahead))
+            packing.transpose(table, width, results, lanes)
+            for row in loop(0, count):
+                Floats(work.out).store((first + row) * work.pitch + column, results.load(row * lanes))
 
 
 def _multiply_in_place(address: Value, depth: Value, *fields: Value) -> None:
@@ -191,11 +236,12 @@ def write_product() -> None:
             with when(matrix.uses == 0):
                 packing.prepare(matrix)
             depth = where(is_zero != 0, 0, matrix.depth)
-            for is_in_place in either(matrix.reading == packing.IN_PLACE):
-                if is_in_place:
-                    call(function("in_place", 2 + len(work), _multiply_in_place), address, depth, *work)
-                else:
-                    _multiply_panels(address, depth, work)
+            ways = [_multiply_in_place, _multiply_panels]
+            way = where(matrix.reading == packing.IN_PLACE, 0, 1)
+            if code.dtype == computed_in(code.dtype):  # a tile cannot broadcast 16-bit weights
+                ways, way = [*ways, _multiply_packed_rows], where(_packs_rows(matrix, depth, work), 2, way)
+            for index in cases(way, range(len(ways))):
+                call(function(ways[index].__name__, 2 + len(work), ways[index]), address, depth, *work)
             matrix.update(uses=matrix.uses + where(depth > 0, 1, 0))
 
     function(ENTRY, 2 + len(Work._fields), product)
