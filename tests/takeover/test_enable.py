@@ -116,6 +116,28 @@ def test_a_cell_has_pytorchs_strides_from_a_transposed_state(cell, seen):
     assert (len(seen), "native" in seen) == (1, False)
 
 
+SWITCHING = """
+import time, torch, ostinato
+from concurrent.futures import ThreadPoolExecutor
+lstm, x = torch.nn.LSTM(4, 8).requires_grad_(False), torch.randn(5, 2, 4)
+with ostinato.enable():
+    wanted = lstm(x)
+def call():
+    for _ in range(3000):
+        torch.testing.assert_close(lstm(x), wanted)
+calls = ThreadPoolExecutor().submit(call)
+while not calls.done():
+    with ostinato.enable():
+        time.sleep(0.0002)
+calls.result()
+"""
+
+
+def test_a_call_in_another_thread_outlasts_switching():
+    child = run_python(SWITCHING)
+    assert child.returncode == 0, child.stderr[-2000:]
+
+
 def test_it_lasts_for_its_block_or_until_disabled_and_reaches_every_thread(seen):
     module, x = LAYERS["gru"]().to(DEVICE), draw(4, 3, 5)
 

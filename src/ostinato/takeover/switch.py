@@ -1,6 +1,7 @@
 """Registering with PyTorch's dispatcher, and leaving it again."""
 
 import threading
+from collections import deque
 from functools import partial
 
 import torch
@@ -14,6 +15,8 @@ KEYS = ("AutogradCPU", "AutogradCUDA", "BackendSelect")
 
 _lock = threading.Lock()
 _libraries: list[torch.library.Library] = []  # dropping one takes its kernels back
+# The dispatcher would free them then, though another thread may have looked one up and be waiting for the GIL.
+_recent_kernels: deque[object] = deque(maxlen=256 * len(OPERATORS) * len(KEYS))
 
 
 class Switched:
@@ -37,6 +40,7 @@ def _switch(is_on: bool) -> Switched:
             for operator, kernel in OPERATORS.items():
                 for key in KEYS:
                     library.impl(operator, partial(kernel, operator), key)
+                    _recent_kernels.append(torch.library.get_kernel(operator, key))
             _libraries.append(library)
         elif not is_on:
             _libraries.clear()
