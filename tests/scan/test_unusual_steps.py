@@ -1,6 +1,7 @@
 """Steps that keep things in attributes, write in place, or are otherwise not written as the examples are."""
 
 import copy
+import io
 from array import array
 from collections import deque
 from dataclasses import dataclass
@@ -232,6 +233,37 @@ def test_state_in_an_array_or_another_object_changes_at_every_step(name, when):
 
 def test_an_array_that_is_too_large_to_copy_may_hold_state():
     assert_equals_loop(Inline(counts, counter=numpy.zeros(2**20 + 1), stride=1), *tensors())
+
+
+def reads_a_stream(self, x, h):
+    return h, h + x * self.holder.stream.read(1)[0]
+
+
+def counts_in_a_holder(self, x, h):
+    return counts(self.holder, x, h)
+
+
+@pytest.mark.parametrize("function", [reads_a_stream, counts_in_a_holder])
+def test_state_that_cannot_be_taken_back_is_left_to_the_loop_if_the_step_names_it(function):
+    holder = SimpleNamespace(stream=io.BytesIO(bytes(range(9))), counter=numpy.zeros(2**20 + 1), stride=1)
+    assert_equals_loop(Inline(function, holder=holder), *tensors())
+    unrelated = Inline(lambda self, x, h: (h, h + x * self.holder.stride), holder=holder)
+    assert ostinato.explain(ostinato.Scan(unrelated), *tensors()).algorithm == "simd"
+
+
+@pytest.mark.parametrize("switch", ["attribute", "closure"])
+def test_a_distant_counter_that_is_switched_on_after_tracing_counts_every_step(switch):
+    def function(self, x, h):
+        if self.counts or options.counts:
+            self.counters[90].count += 1
+        return h, h + x
+
+    options = SimpleNamespace(counts=False)
+    scan = ostinato.Scan(step := Inline(function, counts=False, counters={key: Slotted() for key in range(100)}))
+    assert [ostinato.explain(scan, *tensors()).algorithm for _ in range(3)] == ["simd"] * 3
+    (step if switch == "attribute" else options).counts = True
+    scan(*tensors())
+    assert step.counters[90].count == 4
 
 
 @pytest.mark.parametrize("earlier", [0, 1000])

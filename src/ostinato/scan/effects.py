@@ -20,6 +20,7 @@ from ostinato.scan.surroundings import ATOMS, OF_EVERY_MODULE, Roots, Surroundin
 
 MERSENNE_BYTES = 4 * 625  # its words, and its position among them
 BOOKKEEPING = OF_EVERY_MODULE - {"_buffers", "_parameters"}
+SETTINGS = {bool, int, float, str, type(None)}
 
 
 class Assignment(NamedTuple):
@@ -27,6 +28,12 @@ class Assignment(NamedTuple):
     name: str
     before: Any
     tensor: Tensor
+
+
+class Watched(NamedTuple):
+    roots: Roots  # the nearest values that the step could change in Python
+    names: set[str]  # in its code
+    settings: list[Any]  # the numbers and strings near the roots, as of the last thorough look
 
 
 def refuse_hooks(modules: list[nn.Module]) -> None:
@@ -48,10 +55,11 @@ class Snapshot:
     """Of the modules' attributes, of the lists and dictionaries among them, and of Python's random generators.
 
     It has all else that the step can reach too. That takes too long for every call, so given what a trace found to be
-    `watched`, it has only the nearest values from there and from the attributes.
+    `watched`, it has only the nearest values from there and from the attributes. A new number or string among
+    those may switch on a more distant change, so then it also has all that the step's code names.
     """
 
-    def __init__(self, modules: list[nn.Module], watched: Roots | None = None) -> None:
+    def __init__(self, modules: list[nn.Module], watched: Watched | None = None) -> None:
         for module in modules:
             if isinstance(module, nn.RNNBase):
                 refresh_flat_weights(module)
@@ -66,10 +74,17 @@ class Snapshot:
                     self.containers.append((place, name, own, own.copy()))
                 elif not isinstance(own, ATOMS):
                     others.append((name, own))
-        if watched is None:
-            self.surroundings = Surroundings([("self", own) for own in modules], is_thorough=True)
-        else:
-            self.surroundings = Surroundings(others + watched, is_thorough=False)
+        roots = [("self", own) for own in modules]
+        self.surroundings = Surroundings(others + watched.roots if watched else roots, is_thorough=not watched)
+        self.looks = [self.surroundings]
+        if watched and self.surroundings.is_partial and (settings := self._settings()) != watched.settings:
+            watched.settings[:] = settings
+            self.looks.append(Surroundings(roots, is_thorough=True, names=watched.names))
+
+    def _settings(self) -> list[Any]:
+        groups = [own.values() for _, name, own, _ in self.containers if not name]
+        groups += [before for _, before in self.surroundings.places if isinstance(before, list)]
+        return [own for group in groups for own in group if type(own) in SETTINGS]
 
     def restore(self) -> list[Assignment] | Obstacle:
         """Put everything back. Returns the tensors that were assigned, unless anything else changed."""
@@ -90,7 +105,7 @@ class Snapshot:
                     obstacle = Obstacle(f"the step changes its attribute {key!r}")
             now.clear()
             (now.extend if is_list else now.update)(before)
-        if name := self.surroundings.restore():
+        for name in filter(None, map(Surroundings.restore, self.looks)):
             obstacle = obstacle or Obstacle(f"the step changes {name!r} in Python")
         return obstacle or assigned
 

@@ -9,7 +9,7 @@ from ostinato.compat.internals import graph_recording_off, tensors_in, version_o
 from ostinato.errors import UnsupportedError
 from ostinato.integrations.time_loop import Tensors, over_time
 from ostinato.scan.arguments import Arguments, zeroed
-from ostinato.scan.effects import Snapshot
+from ostinato.scan.effects import Snapshot, Watched
 from ostinato.scan.graph import Obstacle, mapped
 from ostinato.scan.looping import changed_states, masked_step
 from ostinato.scan.nesting import leaves_in
@@ -72,7 +72,7 @@ def run_exported(call: Arguments) -> tuple[Any, Any]:
         return [next(sources[is_changed]) for is_changed in changes]
 
     def body(states: Tensors, given: Any, fixed: Any) -> tuple[Tensors, Tensors]:
-        (x, *masks), snapshot = given, Snapshot(subject.modules, watched=[])
+        (x, *masks), snapshot = given, Snapshot(subject.modules, Watched([], set(), []))
         state = layout.unflatten(merged([own.clone() for own in states], fixed[0]))
         with _Body(outside, fixed[1]):
             y, state = masked_step(subject, changes, subject.input_layout.unflatten(x), state, *masks)

@@ -38,28 +38,35 @@ class Place(NamedTuple):
 
 
 class Surroundings:
-    """As they are now."""
+    """As they are now. Given `names`, it follows no attribute or global by any other name."""
 
-    def __init__(self, roots: Roots, is_thorough: bool) -> None:
+    def __init__(self, roots: Roots, is_thorough: bool, names: set[str] | None = None) -> None:
         self.places: list[tuple[Place, Any]] = []
         self.holders: Roots = []  # the nearest values that have places
-        self.hidden = ""  # a change that could be neither seen nor taken back
+        self.is_partial = False  # whether it left out anything that it could reach
+        self._opaque: list[tuple[str, str, bool]] = []  # a name, what the step may do to it, and whether it surely can
         pending = deque((*own, True) for own in roots)
         # What modules and classes lead to is among the roots of a quick look.
         count, skipped = (MAX_VALUES, ()) if is_thorough else (QUICK_VALUES, (nn.Module, type, *GENERATORS))
         seen: dict[int, Any] = {}  # keeps each value, and so its id
+        self._functions: list[tuple[str, FunctionType]] = []
         room = QUICK_ELEMENTS
         while pending and len(seen) < count:
             name, value, is_near = pending.popleft()
             if id(value) in seen or isinstance(value, (ATOMS, skipped)):
                 continue
             seen[id(value)] = value
-            if is_near and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-                self.hidden = f"advance the iterator {name!r}"
+            if isinstance(value, FunctionType):
+                self._functions.append((name, value))
+            elif isinstance(value, io.IOBase):
+                self._opaque.append((name, "use the stream", False))
+            elif isinstance(value, Iterator):
+                self._opaque.append((name, "advance the iterator", is_near))
             if (size := _size(value)) > MAX_ELEMENTS and isinstance(value, ARRAYS):
-                self.hidden = f"write to the large array {name!r}" if is_near else self.hidden
+                self._opaque.append((name, "write to the large array", is_near))
                 continue
             if not is_thorough and size > room:
+                self.is_partial = True
                 self.places += [(own, own.read()) for own in _end(name, value)]
                 continue
             room -= size
@@ -68,7 +75,23 @@ class Surroundings:
             if places and len(self.holders) < QUICK_VALUES and not isinstance(value, type):
                 self.holders.append((name, value))
             leads_near = is_near and isinstance(value, nn.Module | FunctionType | MethodType | type)
-            pending += [(*own, leads_near) for own in islice(_reached(name, value), count)]
+            reached = islice(_reached(name, value), count)
+            pending += [(key, own, leads_near) for key, own in reached if names is None or key == name or key in names]
+        self.is_partial |= len(seen) >= count
+
+    def names_in_use(self) -> set[str]:
+        """Those in the code of `forward`, of the functions that it names, and so on."""
+        names, count = {"forward", "backward", "__call__", "__getitem__"}, 0
+        while len(names) > count:
+            count = len(names)
+            for code in (own.__code__ for name, own in self._functions if name in names):
+                names.update(_names_in(code), code.co_freevars)
+        return names
+
+    def hidden_change(self) -> str:
+        """One that could be neither seen nor taken back."""
+        names = self.names_in_use() if self._opaque else ()
+        return next((f"{action} {name!r}" for name, action, is_near in self._opaque if is_near or name in names), "")
 
     def restore(self) -> str:
         """Put everything back. Returns the name of something that had changed, if anything had."""

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 
 from ostinato.compat.forking import DISPATCH_MODE_LOCK
 from ostinato.compat.internals import saved_tensor_hooks_off, tree_flatten
-from ostinato.scan.effects import Assignment, Snapshot
+from ostinato.scan.effects import Assignment, Snapshot, Watched
 from ostinato.scan.graph import Obstacle, Value, rewritten
 from ostinato.scan.nesting import leaves_in, nested_like, skeleton
 from ostinato.scan.recorder import Recorder, generator_state
 from ostinato.scan.script import Follower, Line, Rehearsal, Writer
 from ostinato.scan.surrogates import Backward, run_backwards, with_surrogates
-from ostinato.scan.surroundings import Roots
 
 _is_followed = ContextVar("ostinato_step", default=False)
 is_step_followed = _is_followed.get  # our own modules then spell themselves as PyTorch's do
@@ -46,7 +45,7 @@ class Run(NamedTuple):
     assigned: list[Assignment]
     backwards: list[Backward]
     ending: Any  # all that, as the follower describes it
-    watched: Roots  # what the step could change in Python
+    watched: Watched
 
 
 class Graph(NamedTuple):
@@ -65,7 +64,7 @@ class Trace:
     lines: list[Line]
     stand_ins: list[Tensor]
     ending: Any
-    watched: Roots
+    watched: Watched
     is_first_only: bool = False  # the next step reads what this one leaves in an attribute
 
     def later(self, subject: Subject) -> Subject:
@@ -95,10 +94,10 @@ class Trace:
             snapshot.restore()
 
 
-def run_once(subject: Subject, follower: Follower, watched: Roots | None = None) -> Run:
+def run_once(subject: Subject, follower: Follower, watched: Watched | None = None) -> Run:
     inputs, snapshot = subject.input_layout.num_leaves, Snapshot(subject.modules, watched)
-    if watched is None and snapshot.surroundings.hidden:
-        raise Obstacle(f"the step may {snapshot.surroundings.hidden}")
+    if watched is None and (change := snapshot.surroundings.hidden_change()):
+        raise Obstacle(f"the step may {change}")
     x, state = subject.input_layout.unflatten(follower.own[:inputs]), subject.state_of(follower.own[inputs:])
     token = _is_followed.set(True)
     try:
@@ -127,9 +126,8 @@ def run_once(subject: Subject, follower: Follower, watched: Roots | None = None)
             raise Obstacle(f"the step keeps state in its attribute {own.name!r}")
     marks = [(own.module, own.name, own.tensor) for own in assigned], [own[1:] for own in backwards]
     ending = output_layout, blanks, state_layout, follower.described((outputs, states, marks))
-    return Run(
-        outputs, output_layout, blanks, nesting, states, assigned, backwards, ending, snapshot.surroundings.holders
-    )
+    watched = watched or Watched(snapshot.surroundings.holders, snapshot.surroundings.names_in_use(), [])
+    return Run(outputs, output_layout, blanks, nesting, states, assigned, backwards, ending, watched)
 
 
 def with_blanks(outputs: Sequence[Tensor], blanks: list[int]) -> list[Any]:
