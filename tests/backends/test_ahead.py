@@ -61,7 +61,9 @@ def rehearse_products():
     with chosen(Choice(backend=pretended(lambda kernel, arguments: None))):
         module, x = ostinato.LSTM(64, 4096, device="meta").half(), torch.empty(50, 256, 64, device="meta").half()
         assert ostinato.explain(module, x).backward[0].method == "library"
-        assert "torch._dynamo" not in sys.modules
+        ragged = ostinato.explain(ostinato.GRU(32, 384), torch.empty(100, 2048, 32), lengths=[50, 100] * 1024)
+        assert any(getattr(plan, "waves", 1) > 1 for plan in (*ragged.forward, *ragged.backward))  # which sorts
+        assert not {"torch._dynamo", "sympy"} & sys.modules.keys()
 
         def needed(size, **options):
             return phases.bytes_needed(phases.Description("gru", size, size), 200, 64, training=True, **options)

@@ -23,6 +23,8 @@ class QuickBlanks(TorchFunctionMode):
         name, kwargs = function.__name__, kwargs or {}
         if name in ("new_empty", "new_zeros", "empty_like") and args[0].is_meta:
             return torch.empty(*args[1:] or [args[0].shape], dtype=kwargs.get("dtype", args[0].dtype), device="meta")
+        if name == "argsort" and args[0].is_meta:
+            return torch.empty(args[0].shape, dtype=torch.int64, device="meta")
         if name in ("zero_", "copy_") and args[0].is_meta:
             return args[0]
         return function(*args, **kwargs)
