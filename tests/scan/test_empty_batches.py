@@ -1,7 +1,10 @@
 """A batch whose lengths are all 0, as in the last chunks of a padded batch that is cut in time."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import ostinato
 from support.scans import Inline, check
@@ -33,6 +36,18 @@ def test_backward_from_the_outputs_gives_the_parameters_zeros(algorithm):
     assert torch.equal(step.decay.grad, torch.zeros(4))
 
 
+@pytest.mark.parametrize("lengths", [[0, 0], [3, 1]])
+@pytest.mark.parametrize("is_counted", [False, True])
+@pytest.mark.parametrize("options", [{"sparse": True}, {"max_norm": 1.0}], ids=str)
+def test_an_embedding_keeps_its_sparse_gradient_and_its_norm(options, is_counted, lengths):
+    step = Inline(lambda self, x, h: (h + self.table(x),) * 2, table=torch.nn.Embedding(1, 4, **options))
+    weight, xs = torch.nn.init.constant_(step.table.weight, 2), torch.zeros(3, 2, dtype=torch.int64)
+    with FlopCounterMode(display=False) if is_counted else nullcontext():
+        ostinato.Scan(step)(xs, torch.zeros(2, 4), lengths=lengths)[0].sum().backward()
+    torch.testing.assert_close(weight.grad.to_dense(), torch.full((1, 4), 7.0 * any(lengths)))
+    torch.testing.assert_close(weight.detach(), torch.full((1, 4), 0.5 if "max_norm" in options else 2.0))
+
+
 class Padded(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -50,34 +65,6 @@ def test_an_empty_sample_has_zero_gradients_among_per_sample_gradients():
     (got,) = torch.vmap(loss, (None, 0, 0, 0, 0))(weights, *arguments).values()
     (want,) = torch.autograd.grad(model(*(own[0] for own in arguments)), model.scan.step.decay)
     torch.testing.assert_close(got, torch.stack([want, torch.zeros(4)]))
-
-
-@pytest.mark.parametrize("lengths", [[0, 0], [3, 0]])
-@pytest.mark.parametrize("place", ["closure", "attribute"])
-def test_a_trainable_tensor_that_is_no_parameter_has_its_gradient_under_a_transform(place, lengths):
-    xs, h, decay, lengths = torch.rand(5, 2, 4) + 1, torch.rand(2, 4), torch.rand(4), torch.tensor(lengths)
-
-    def loss(decay):
-        steps = {
-            "closure": Inline(lambda self, x, h: (h * decay * x.log(),) * 2),
-            "attribute": Inline(lambda self, x, h: (h * self.decays[0] * x.log(),) * 2, decays=(decay,)),
-        }
-        return sum(own.sum() for own in ostinato.Scan(steps[place])(xs, h, lengths=lengths))
-
-    want = torch.autograd.grad(loss(decay.requires_grad_()), decay)[0] if lengths.any() else torch.zeros(4)
-    torch.testing.assert_close(torch.func.grad(loss)(decay.detach()), want)
-
-
-def test_a_trainable_tensor_that_the_step_adds_to_keeps_the_sum_under_a_transform():
-    xs, h = torch.rand(3, 2, 4), torch.rand(2, 4)
-
-    def loss(start):
-        total = start.clone()
-        step = Inline(lambda self, x, h: (total.add_(x * start) * 1, h + x))
-        ostinato.Scan(step)(xs, h, lengths=torch.tensor([3, 3]))
-        return total.sum()
-
-    torch.testing.assert_close(torch.func.grad(loss)(h), 1 + xs.sum(0))
 
 
 RECORDERS = {

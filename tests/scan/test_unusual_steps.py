@@ -251,6 +251,12 @@ def test_state_that_cannot_be_taken_back_is_left_to_the_loop_if_the_step_names_i
     assert ostinato.explain(ostinato.Scan(unrelated), *tensors()).algorithm == "simd"
 
 
+def test_a_stream_or_a_large_array_beside_what_the_step_reads_is_no_obstacle():
+    options = {"gain": 2, "file": io.StringIO(), "train": SimpleNamespace(values=numpy.zeros(2**20 + 1))}
+    step = Inline(lambda self, x, h: (h, h + x.max(1, True).values * self.options["gain"]), options=options)
+    assert ostinato.explain(ostinato.Scan(step), *tensors()).algorithm == "simd"
+
+
 @pytest.mark.parametrize("switch", ["attribute", "closure"])
 def test_a_distant_counter_that_is_switched_on_after_tracing_counts_every_step(switch):
     def function(self, x, h):

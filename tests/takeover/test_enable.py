@@ -112,7 +112,8 @@ def test_a_cell_has_pytorchs_strides_from_a_transposed_state(cell, seen):
     with torch.no_grad():
         wanted = module(x, state := (h, h) if cell == "lstm" else h)
         with ostinato.enable():
-            assert_close(module(x, state), wanted, check_stride=True)
+            assert_close(got := module(x, state), wanted, check_stride=True)
+    assert_close([own.detach_() for own in tensors(got)], tensors(wanted))  # which a view refuses
     assert (len(seen), "native" in seen) == (1, False)
 
 

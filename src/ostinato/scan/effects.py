@@ -16,11 +16,10 @@ from ostinato.compat.internals import (
     refresh_flat_weights,
 )
 from ostinato.scan.graph import Obstacle
-from ostinato.scan.surroundings import ATOMS, OF_EVERY_MODULE, Roots, Surroundings
+from ostinato.scan.surroundings import ATOMS, OF_EVERY_MODULE, SETTINGS, Roots, Surroundings
 
 MERSENNE_BYTES = 4 * 625  # its words, and its position among them
 BOOKKEEPING = OF_EVERY_MODULE - {"_buffers", "_parameters"}
-SETTINGS = {bool, int, float, str, type(None)}
 
 
 class Assignment(NamedTuple):
@@ -33,7 +32,7 @@ class Assignment(NamedTuple):
 class Watched(NamedTuple):
     roots: Roots  # the nearest values that the step could change in Python
     names: set[str]  # in its code
-    settings: list[Any]  # the numbers and strings near the roots, as of the last thorough look
+    settings: Roots  # the flags, numbers and strings that it names, as of the last thorough look
 
 
 def refuse_hooks(modules: list[nn.Module]) -> None:
@@ -77,14 +76,13 @@ class Snapshot:
         roots = [("self", own) for own in modules]
         self.surroundings = Surroundings(others + watched.roots if watched else roots, is_thorough=not watched)
         self.looks = [self.surroundings]
-        if watched and self.surroundings.is_partial and (settings := self._settings()) != watched.settings:
+        if watched and self.surroundings.is_partial and (settings := self._settings(watched.names)) != watched.settings:
             watched.settings[:] = settings
             self.looks.append(Surroundings(roots, is_thorough=True, names=watched.names))
 
-    def _settings(self) -> list[Any]:
-        groups = [own.values() for _, name, own, _ in self.containers if not name]
-        groups += [before for _, before in self.surroundings.places if isinstance(before, list)]
-        return [own for group in groups for own in group if type(own) in SETTINGS]
+    def _settings(self, names: set[str]) -> Roots:
+        attributes = [item for _, name, own, _ in self.containers if not name for item in own.items()]
+        return [own for own in attributes + self.surroundings.settings if own[0] in names and type(own[1]) in SETTINGS]
 
     def restore(self) -> list[Assignment] | Obstacle:
         """Put everything back. Returns the tensors that were assigned, unless anything else changed."""

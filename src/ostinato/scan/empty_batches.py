@@ -5,18 +5,15 @@ must reach neither the parameters nor the initial state.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import UninitializedParameter
 
-from ostinato.compat.internals import is_exporting, is_jit_tracing, parameters_replaced, tree_flatten, version_of
+from ostinato.compat.internals import is_jit_tracing, parameters_replaced, tree_flatten
 from ostinato.scan.arguments import Arguments
 from ostinato.scan.nesting import leaves_in, nested_like
-from ostinato.scan.substitution import Substitution
-from ostinato.scan.surroundings import trainable_tensors_near
 
 Loop = Callable[[Arguments], tuple[Any, Any]]
 Run = Callable[[Arguments, list[Tensor]], tuple[Any, list[Any]]]  # takes the weights too, and gives a flat state
@@ -32,8 +29,14 @@ def run_guarded(run: Run, call: Arguments, weights: list[Tensor], guards_all: bo
     assert call.lengths is not None
     has_steps = call.lengths.any()
 
+    # `where` takes no sparse gradient, and `max_norm` must write to the weight itself.
+    tables = [own for own in call.subject.modules if isinstance(own, (nn.Embedding, nn.EmbeddingBag))]
+    exempt = [own.weight for own in tables if own.sparse or own.max_norm is not None]
+
     def guarded(own: Any) -> Any:
-        if isinstance(own, Tensor) and (own.requires_grad or (guards_all and own.is_floating_point())):
+        if not isinstance(own, Tensor) or own.layout != torch.strided or any(own is each for each in exempt):
+            return own
+        if own.requires_grad or (guards_all and own.is_floating_point()):
             return torch.where(has_steps.to(own.device), own, own.detach())
         return own
 
@@ -49,22 +52,14 @@ def run_recorded(loop: Loop, call: Arguments) -> tuple[Any, Any]:
         return loop(call)
     step, layout, nesting = call.subject.step, call.subject.state_layout, None
     parameters = {name: own for name, own in step.named_parameters() if not isinstance(own, UninitializedParameter)}
-    others = [] if is_exporting() or is_jit_tracing() else trainable_tensors_near(step)  # in a program, constants
 
     def run(call: Arguments, weights: list[Tensor]) -> tuple[Any, Any]:
         nonlocal nesting
-        substitutes = weights[len(parameters) :]
-        with (
-            parameters_replaced(step, dict(zip(parameters, weights, strict=False)), tie_weights=True),
-            Substitution(others, substitutes) if others else nullcontext(),
-        ):
+        with parameters_replaced(step, dict(zip(parameters, weights, strict=True)), tie_weights=True):
             ys, nesting = loop(call)
-        for own, substitute in zip(others, substitutes, strict=True):
-            if version_of(substitute):  # the step wrote to it
-                own.copy_(substitute)
         return ys, leaves_in(layout, nesting)
 
-    ys, states = run_guarded(run, call, [*parameters.values(), *others], guards_all=True)
+    ys, states = run_guarded(run, call, [*parameters.values()], guards_all=True)
     return ys, nested_like(layout.unflatten(states), nesting)
 
 

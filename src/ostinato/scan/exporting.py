@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ostinato.compat.internals import graph_recording_off, tensors_in, version_of
 from ostinato.errors import UnsupportedError
@@ -14,7 +15,6 @@ from ostinato.scan.graph import Obstacle, mapped
 from ostinato.scan.looping import changed_states, masked_step
 from ostinato.scan.nesting import leaves_in
 from ostinato.scan.script import Follower
-from ostinato.scan.substitution import Substitution
 from ostinato.scan.tracing import Run, require_same_form, run_once, with_blanks
 
 FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
@@ -37,10 +37,15 @@ class _Watcher(Follower):
         return result
 
 
-class _Body(Substitution):
+class _Substitution(TorchFunctionMode):
     """The body of a loop may read only its arguments."""
 
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __init__(self, originals: Tensors, substitutes: Tensors) -> None:
+        super().__init__()
+        self.substitutes = dict(zip(originals, substitutes, strict=True))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = mapped((tuple(args), kwargs or {}), lambda own: self.substitutes.get(own, own), Tensor)
         if func in FROM_DATA and isinstance(data := args[-1] if args else None, int | float | list | tuple):
             with graph_recording_off():
                 like = func(*args, **kwargs)
@@ -74,7 +79,7 @@ def run_exported(call: Arguments) -> tuple[Any, Any]:
     def body(states: Tensors, given: Any, fixed: Any) -> tuple[Tensors, Tensors]:
         (x, *masks), snapshot = given, Snapshot(subject.modules, Watched([], set(), []))
         state = layout.unflatten(merged([own.clone() for own in states], fixed[0]))
-        with _Body(outside, fixed[1]):
+        with _Substitution(outside, fixed[1]):
             y, state = masked_step(subject, changes, subject.input_layout.unflatten(x), state, *masks)
             new = [own.clone() for own, is_changed in zip(leaves_in(layout, state), changes, strict=True) if is_changed]  # type: ignore[arg-type]
             outputs = [torch.atleast_2d(own) for own in tensors_in(y)[0]]

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 import numpy
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 MAX_VALUES = 2000  # that are visited, the nearest first: a step may refer to its whole program
 MAX_ELEMENTS = 2**20  # of an array that is copied: it may be a data set
 QUICK_VALUES, QUICK_ELEMENTS = 32, 256  # what every call can afford to visit, and to copy from containers
 ATOMS = (str, int, float, type(None), ModuleType, Tensor)
+SETTINGS = {bool, int, float, str, type(None)}
 ARRAYS = (numpy.ndarray, array, bytearray)
 GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 LIBRARIES = frozenset({"torch", "numpy", "ostinato", *sys.stdlib_module_names})
@@ -38,13 +38,15 @@ class Place(NamedTuple):
 
 
 class Surroundings:
-    """As they are now. Given `names`, it follows no attribute or global by any other name."""
+    """As they are now. Given `names`, it follows no attribute, key or global by any other name."""
 
     def __init__(self, roots: Roots, is_thorough: bool, names: set[str] | None = None) -> None:
         self.places: list[tuple[Place, Any]] = []
         self.holders: Roots = []  # the nearest values that have places
         self.is_partial = False  # whether it left out anything that it could reach
-        self._opaque: list[tuple[str, str, bool]] = []  # a name, what the step may do to it, and whether it surely can
+        self.settings: Roots = []  # the flags, numbers and strings that a quick look comes by
+        self._roots = roots
+        self._opaque: list[tuple[str, bool]] = []  # what the step may do unseen, and whether to a value of its own
         pending = deque((*own, True) for own in roots)
         # What modules and classes lead to is among the roots of a quick look.
         count, skipped = (MAX_VALUES, ()) if is_thorough else (QUICK_VALUES, (nn.Module, type, *GENERATORS))
@@ -59,11 +61,11 @@ class Surroundings:
             if isinstance(value, FunctionType):
                 self._functions.append((name, value))
             elif isinstance(value, io.IOBase):
-                self._opaque.append((name, "use the stream", False))
+                self._opaque.append((f"use the stream {name!r}", False))
             elif isinstance(value, Iterator):
-                self._opaque.append((name, "advance the iterator", is_near))
+                self._opaque.append((f"advance the iterator {name!r}", is_near))
             if (size := _size(value)) > MAX_ELEMENTS and isinstance(value, ARRAYS):
-                self._opaque.append((name, "write to the large array", is_near))
+                self._opaque.append((f"write to the large array {name!r}", is_near))
                 continue
             if not is_thorough and size > room:
                 self.is_partial = True
@@ -75,7 +77,8 @@ class Surroundings:
             if places and len(self.holders) < QUICK_VALUES and not isinstance(value, type):
                 self.holders.append((name, value))
             leads_near = is_near and isinstance(value, nn.Module | FunctionType | MethodType | type)
-            reached = islice(_reached(name, value), count)
+            reached = [*islice(_reached(name, value), count)]
+            self.settings += () if is_thorough else (own for own in reached if type(own[1]) in SETTINGS)
             pending += [(key, own, leads_near) for key, own in reached if names is None or key == name or key in names]
         self.is_partial |= len(seen) >= count
 
@@ -85,13 +88,13 @@ class Surroundings:
         while len(names) > count:
             count = len(names)
             for code in (own.__code__ for name, own in self._functions if name in names):
-                names.update(_names_in(code), code.co_freevars)
+                names.update(_names_in(code), code.co_freevars, _strings_in(code.co_consts))
         return names
 
     def hidden_change(self) -> str:
         """One that could be neither seen nor taken back."""
-        names = self.names_in_use() if self._opaque else ()
-        return next((f"{action} {name!r}" for name, action, is_near in self._opaque if is_near or name in names), "")
+        named = dict(Surroundings(self._roots, True, self.names_in_use())._opaque) if self._opaque else ()
+        return next((change for change, is_near in self._opaque if is_near or change in named), "")
 
     def restore(self) -> str:
         """Put everything back. Returns the name of something that had changed, if anything had."""
@@ -102,19 +105,6 @@ class Surroundings:
                 place.write(before)
                 changed = changed or place.name
         return changed
-
-
-def trainable_tensors_near(step: nn.Module) -> list[Tensor]:
-    """Those that it can reach other than as its parameters: in attributes, closures and globals."""
-    parts = dict.fromkeys(step.modules())
-    pending = deque[Any](parts)
-    seen: dict[int, Any] = {}
-    while pending and len(seen) < MAX_VALUES:
-        if id(value := pending.popleft()) not in seen:
-            seen[id(value)] = value
-            pending += (own for _, own in islice(_reached("", value), MAX_VALUES))
-            pending += value.parameters() if isinstance(value, nn.Module) and value not in parts else ()
-    return [own for own in seen.values() if isinstance(own, Tensor) and own.requires_grad and not is_lazy(own)]
 
 
 def _is_users(code: Any) -> bool:
@@ -143,6 +133,14 @@ def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for own in code.co_consts if isinstance(own, CodeType) for name in _names_in(own))]
 
 
+def _strings_in(constant: Any) -> Iterator[str]:
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, CodeType | tuple | frozenset):
+        for own in constant.co_consts if isinstance(constant, CodeType) else constant:
+            yield from _strings_in(own)
+
+
 def _cells_of(function: FunctionType) -> Iterator[tuple[str, CellType]]:
     named = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return ((name, cell) for name, cell in named if cell != CellType())
@@ -160,8 +158,10 @@ def _reached(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, type):
         if _is_users(value):
             yield from (*vars(value).items(), *((name, own) for own in value.__bases__))
-    elif isinstance(value, dict | list | tuple | deque):
-        yield from ((name, own) for own in (value.values() if isinstance(value, dict) else value))
+    elif isinstance(value, dict):
+        yield from ((key if isinstance(key, str) else name, own) for key, own in value.items())
+    elif isinstance(value, list | tuple | deque):
+        yield from ((name, own) for own in value)
     elif _is_record(value):
         skipped = OF_EVERY_MODULE if isinstance(value, nn.Module) else ()
         yield from ((key, own) for key, own in vars(value).items() if key not in skipped)

@@ -57,7 +57,7 @@ def _cell(mode: str, operator: Any, x: Tensor, hx: Any, *weights: Any) -> Any:
     if is_left or (results := _run(mode, operator, x, hx, [own for own in weights if own is not None], None)) is None:
         return pytorchs_own(operator, x, hx, *weights)
     if mode == "GRU" and x.is_cpu and 0 < hx.stride(0) < hx.stride(1):  # PyTorch's result is laid out like the state
-        return results[1][0].T.contiguous().T
+        return torch.empty_like(hx, dtype=results[1][0].dtype).copy_(results[1][0])
     return tuple(results[1]) if mode == "LSTM" else results[1][0]
 
 
