@@ -48,6 +48,15 @@ def test_an_embedding_keeps_its_sparse_gradient_and_its_norm(options, is_counted
     torch.testing.assert_close(weight.detach(), torch.full((1, 4), 0.5 if "max_norm" in options else 2.0))
 
 
+def test_a_functional_embedding_keeps_its_sparse_gradient():
+    weight, xs = torch.rand(1, 4, requires_grad=True), torch.zeros(3, 2, dtype=torch.int64)
+    step = Inline(lambda self, x, h: (h + torch.nn.functional.embedding(x, weight, sparse=True),) * 2)
+    with ostinato.algorithm("simd"):
+        ostinato.Scan(step)(xs, torch.zeros(2, 4), lengths=[0, 0])[0].sum().backward()
+    assert weight.grad.is_sparse
+    assert not weight.grad.to_dense().any()
+
+
 class Padded(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -24,14 +24,15 @@ def needs_guard(call: Arguments) -> bool:
     return call.may_be_empty and (torch.is_grad_enabled() or is_jit_tracing()) and not torch.onnx.is_in_onnx_export()
 
 
-def run_guarded(run: Run, call: Arguments, weights: list[Tensor], guards_all: bool = False) -> tuple[Any, list[Any]]:
-    """This reads no lengths on the host. `guards_all` is for tensors whose `requires_grad` may not be the last word."""
+def run_guarded(
+    run: Run, call: Arguments, weights: list[Tensor], exempt: list[Tensor], guards_all: bool = False
+) -> tuple[Any, list[Any]]:
+    """This reads no lengths on the host. `guards_all` is for tensors whose `requires_grad` may not be the last word.
+
+    A weight must be `exempt` if the step writes to it, or if its gradient is sparse, which `where` cannot take.
+    """
     assert call.lengths is not None
     has_steps = call.lengths.any()
-
-    # `where` takes no sparse gradient, and `max_norm` must write to the weight itself.
-    tables = [own for own in call.subject.modules if isinstance(own, (nn.Embedding, nn.EmbeddingBag))]
-    exempt = [own.weight for own in tables if own.sparse or own.max_norm is not None]
 
     def guarded(own: Any) -> Any:
         if not isinstance(own, Tensor) or own.layout != torch.strided or any(own is each for each in exempt):
@@ -59,7 +60,9 @@ def run_recorded(loop: Loop, call: Arguments) -> tuple[Any, Any]:
             ys, nesting = loop(call)
         return ys, leaves_in(layout, nesting)
 
-    ys, states = run_guarded(run, call, [*parameters.values()], guards_all=True)
+    tables = [own for own in call.subject.modules if isinstance(own, (nn.Embedding, nn.EmbeddingBag))]
+    exempt = [own.weight for own in tables if own.sparse or own.max_norm is not None]
+    ys, states = run_guarded(run, call, [*parameters.values()], exempt, guards_all=True)
     return ys, nested_like(layout.unflatten(states), nesting)
 
 

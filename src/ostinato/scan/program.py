@@ -43,6 +43,8 @@ class Program:
             own for value in self.after if value.op not in VIEWS for own in ordered(value.operands, self.before)
         }
         self.random = [own for own in (*self.before, *self.after) if own.op == "random"]
+        tables = (own.args[0] for own in (*self.before, *self.after) if own.name == "embedding" and any(own.args[4:]))
+        self.sparse_tables = [own.args[0] for own in tables if own.op == "outside"]  # by their gradients
         computes = any(own.scope == Scope.STEP and own.op != "input" for own in (*self.before, *self.after))
         self.reads_padding = core.reads_masks or computes or bool(self.read_after)  # which a layer by itself skips
 
@@ -62,7 +64,9 @@ class Program:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and the final states. Autocast is off: the graph has its casts."""
         run = partial(self._run, drawn=drawn)
-        return run_guarded(run, call, outside) if needs_guard(call) else run(call, outside)
+        if not needs_guard(call):
+            return run(call, outside)
+        return run_guarded(run, call, outside, [outside[number] for number in self.sparse_tables])
 
     def _run(
         self, call: Arguments, outside: list[Tensor], drawn: Sequence[Tensor]
