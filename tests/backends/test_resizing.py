@@ -14,6 +14,7 @@ from ostinato.backends import resizing
 from ostinato.backends.replay import Replays, tie_to_length
 from ostinato.backends.resizing import ResizingReplays
 from ostinato.engine.choice import Choice, chosen
+from ostinato.nn import packed
 from support.children import run_python
 
 
@@ -27,7 +28,7 @@ def taught(function, lengths=(20, 21, 22, 23, 26)):
 def test_rows_become_a_variable_and_an_equal_width_does_not():
     replays, x = taught(lambda x: x.new_ones(len(x), 23) + x), torch.randn(29, 23)
     assert torch.equal(replays.run(None, 29, 7, x), x + 1)
-    assert replays.replays[0](29, 7, torch.ones(28, 23)) is NotImplemented
+    assert replays.replays[0].run(29, 7, torch.ones(28, 23)) is NotImplemented
 
 
 def test_a_nan_is_a_constant_like_any_other():
@@ -88,6 +89,31 @@ def test_results_are_the_same_bits(layout, hidden):
     torch.testing.assert_close(got, plain, rtol=0, atol=0)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_packed_inference_gives_the_same_bits_by_its_shortcut(bidirectional):
+    module = ostinato.LSTM(21, 137, 2, dropout=0.3, bidirectional=bidirectional, device="cuda")
+
+    @torch.no_grad()
+    def calls():
+        torch.manual_seed(0)
+        for lengths in torch.randint(1, 64, (60, 32)):
+            x, *states = (
+                torch.randn(size, device="cuda") for size in [(64, 32, 21), *[(2 + 2 * bidirectional, 32, 137)] * 2]
+            )
+            y, final = module(pack_padded_sequence(x, lengths, enforce_sorted=False), states)
+            yield y.data, final
+
+    with mock.patch.object(packed, "find_shortcut", lambda *arguments: None):
+        plain = list(calls())
+    torch.testing.assert_close(list(calls()), plain, rtol=0, atol=0)
+    assert any(own.replay for own in packed.SHORTCUTS.values())
+
+
+def is_address(value):
+    return type(value) is int and value >> 22
+
+
 def compare_launches():
     """On a pretended H200. Addresses differ from run to run, and all other numbers must not."""
     from facts import pretended
@@ -96,7 +122,7 @@ def compare_launches():
 
     def on_load(kernel, arguments):
         def note(*given):
-            launches.append([kernel, *(own for own in tree_leaves(given) if not (type(own) is int and own >> 22))])
+            launches.append([kernel, *(own for own in tree_leaves(given) if not is_address(own))])
 
         return note
 
@@ -110,6 +136,47 @@ def compare_launches():
         with chosen(Choice("persistent", portable, backend=pretended(on_load))):
             plain, got = plain_and_replayed(partial(calls, module, layout))
         assert plain == got, layout
+
+
+def compare_shortcuts():
+    """On a pretended H200. A stack that is not bidirectional overlaps its layers at some of these lengths."""
+    from facts import pretended
+
+    launches, found = [], []
+
+    def on_load(kernel, arguments):
+        return lambda *given: launches.append([kernel, *(own for own in tree_leaves(given) if not is_address(own))])
+
+    def calls(module, trains):
+        launches.clear()
+        draw = random.Random(0)
+        torch.manual_seed(0)
+        for _ in range(80):
+            lengths = [steps := draw.choice([3, 4, *range(130, 257, 18)]), *(draw.randint(1, steps) for _ in range(3))]
+            given = pack_padded_sequence(torch.zeros(steps, 4, 5), lengths, enforce_sorted=False)
+            with torch.set_grad_enabled(trains):
+                y, h = module(given, draw.choice([None, torch.zeros(2 + 2 * module.bidirectional, 4, 128)]))
+            launches.append([y.data.shape, h.shape, torch.get_rng_state().tolist()[:32]])
+        return launches.copy()
+
+    def find_shortcut(*arguments, find=packed.find_shortcut):
+        found.append(find(*arguments))
+        return found[-1]
+
+    for bidirectional, trains in ((True, False), (False, False), (True, True)):
+        module = ostinato.GRU(5, 128, 2, dropout=0.3, bidirectional=bidirectional)
+        with chosen(Choice(backend=pretended(on_load))):
+            with mock.patch.object(packed, "find_shortcut", lambda *arguments: None):
+                plain = calls(module, trains)
+            found.clear()
+            with mock.patch.object(packed, "find_shortcut", find_shortcut):
+                assert calls(module, trains) == plain
+        assert any(own and (trains or own[0].keywords["replay"]) for own in found)
+
+
+def test_a_packed_calls_shortcut_makes_the_same_launches():
+    child = run_python(f"import runpy; runpy.run_path({__file__!r})['compare_shortcuts']()")
+    assert child.returncode == 0, child.stderr
 
 
 def test_an_h200_gets_the_same_launches():

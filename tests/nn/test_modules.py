@@ -221,7 +221,7 @@ def test_results_have_the_strides_of_torchs(way, batch_first, monkeypatch):
     if way == "large inference":
         monkeypatch.setattr("ostinato.nn.eager.LEAST_SAVING", 0)
         monkeypatch.setattr("ostinato.nn.eager.CALLS", {})
-        monkeypatch.setattr("ostinato.nn.eager.lying_time_major", lambda y: pytest.fail("the output was copied"))
+        monkeypatch.setattr("ostinato.nn.eager.as_in_torch", lambda y: pytest.fail("the output was copied"))
     with ostinato.algorithm("loop"), torch.set_grad_enabled("inference" not in way):
         call = torch.export.export(ours, (x,)).module() if way == "exported" else ours
         options = {"lengths": [5] * 5} if way == "lengths" else {}

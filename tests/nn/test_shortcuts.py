@@ -47,6 +47,21 @@ def test_it_reads_new_values_and_returns_new_tensors(name, has_states, monkeypat
     assert_close([module(*arguments) for arguments in calls], wanted)
 
 
+def test_dropout_draws_the_same_masks_by_a_shortcut_or_when_that_refuses(monkeypatch):
+    module, x = ostinato.GRU(3, 4, 2, dropout=0.5), torch.randn(5, 2, 3)
+    unaligned = torch.empty(31)[1:].view_as(x).copy_(x)
+
+    def calls():
+        torch.manual_seed(0)
+        return [module(own) for own in (x, unaligned, x)]
+
+    wanted = calls()
+    warmed(module, x)
+    monkeypatch.setattr(type(module), "_serve", lambda *arguments: pytest.fail("it took the long way"))
+    assert_close(calls(), wanted, rtol=0, atol=0)
+    assert not torch.equal(wanted[0][0], wanted[2][0])
+
+
 def transposed_in_memory(tensor):
     return tensor.mT.contiguous().mT
 

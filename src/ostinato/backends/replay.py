@@ -5,10 +5,10 @@ what one run did (allocations, PyTorch operations, kernel launches and cuBLAS ca
 function. It holds no data: it allocates afresh and reads the tensors that it is given.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import torch
@@ -41,31 +41,39 @@ class _Origin(NamedTuple):
 class Replay(NamedTuple):
     run: Any  # returns NotImplemented for arguments unlike the recorded ones
     accepts: Any  # whether it would not
-    run_unchecked: Any  # takes the tensors alone, from a caller that knows them to be alike
+    # Takes the first argument and the others' tensors, from a caller that knows those to be alike. It checks their
+    # addresses, and the first argument if that has tensors, and returns None otherwise.
+    run_unchecked: Any
     kind: object
+
+    @classmethod
+    def of(cls, source: str, constants: dict[str, Any], kind: object = None) -> "Replay":
+        exec(source, scope := dict(constants))
+        return cls(scope["run"], scope["accepts"], scope["run_unchecked"], kind)
 
 
 class Recording(NamedTuple):
     """Python source, in parts."""
 
-    guards: str
+    guards: list[list[str]]  # for each argument
+    tensors: list[dict[str, str]]  # for each argument: their variables, each with the guard on its address
     body: list[str]
-    tensors: list[str]  # the variables of those that are given
-    have_memory: str
     constants: dict[str, Any]
     is_tied_to_length: bool
 
     def source(self, leading: str = "") -> str:
-        head = f"def run({leading}*arguments):", f"if not ({self.guards}): return NotImplemented"
-        return "\n    ".join([*head, *self.body])
+        """Of the functions of a `Replay`, which take the `leading` parameters first."""
+        guards, others = _all_of(chain(*self.guards)), dict(chain(*map(dict.items, self.tensors[1:])))
+        first = [guard.replace("arguments[0]", "first") for guard in self.guards[0] if self.tensors[0]]
+        run = f"def run({leading}*arguments):", f"if not ({guards}): return NotImplemented", *self.body
+        unchecked = f"def run_unchecked({leading}first, {', '.join(others)}):"
+        refusal = f"if not ({_all_of([*first, *others.values()])}): return None"
+        accepts = f"def accepts({leading}*arguments):", f"return {guards}"
+        return "\n".join(map("\n    ".join, (run, (unchecked, refusal, *self.body), accepts)))
 
-    def compiled(self, kind: object) -> Replay:
-        unchecked = f"def run_unchecked({', '.join(self.tensors)}):", f"if not ({self.have_memory}): return None"
-        accepts = f"def accepts(*arguments): return {self.guards}"
-        exec(
-            "\n".join([self.source(), "\n    ".join([*unchecked, *self.body]), accepts]), scope := dict(self.constants)
-        )
-        return Replay(scope["run"], scope["accepts"], scope["run_unchecked"], kind)
+
+def _all_of(guards: Iterable[str]) -> str:
+    return " and ".join(guards) or "True"
 
 
 class Recorder(DispatchMode):
@@ -74,29 +82,36 @@ class Recorder(DispatchMode):
         self.origins = WeakIdKeyDictionary()
         self.constants: dict[str, Any] = {"empty": torch.empty}
         self.originals: dict[Tensor, Tensor] = {}
-        self.guards: list[str] = []
+        self.guards: list[list[str]] = []
+        self.tensors: list[dict[str, str]] = []
         self.fresh: dict[Any, tuple[str, str]] = {}  # each one's variable and call
         self.lines: list[str] = []
         self.last_uses: dict[str, int] = {}
         self.is_faithful, self.is_tied_to_length = True, False
 
-    def adopt(self, value: Any, path: str) -> Any:
-        """An argument with a new alias for each tensor, since two that are one tensor now may differ later.
+    def adopt(self, argument: Any) -> Any:
+        """The next argument with a new alias for each tensor, since two that are one tensor now may differ later.
 
         Any object but a tensor or a number is the caller's to tell apart.
         """
+        self.guards.append([])
+        self.tensors.append({})
+        return self._adopt(argument, f"arguments[{len(self.guards) - 1}]")
+
+    def _adopt(self, value: Any, path: str) -> Any:
+        guards = self.guards[-1]
         if isinstance(value, (tuple, list)):
-            self.guards.append(f"{path} is not None and len({path}) == {len(value)}")
-            return rebuilt(value, [self.adopt(item, f"{path}[{index}]") for index, item in enumerate(value)])
+            guards.append(f"{path} is not None and len({path}) == {len(value)}")
+            return rebuilt(value, [self._adopt(item, f"{path}[{index}]") for index, item in enumerate(value)])
         if not isinstance(value, Tensor):
             if value is None or isinstance(value, (int, float)):
-                self.guards.append(f"{path} is None" if value is None else f"{path} == {self._constant(value)}")
+                guards.append(f"{path} is None" if value is None else f"{path} == {self._constant(value)}")
             return value
         alias, variable = value.detach(), f"given{len(self.originals)}"
         self.origins[alias] = _Origin(variable)
         self.originals[alias] = value
-        self.guards.append(f"({variable} := {path}) is not None and {variable}.shape == {tuple(value.shape)}")
-        self.guards.append(_lies_alike(variable, value))
+        guards.append(f"({variable} := {path}) is not None and {variable}.shape == {tuple(value.shape)}")
+        guards.append(self.tensors[-1].setdefault(variable, _lies_alike(variable, value)))
         return alias
 
     def restore(self, value: Any) -> Any:
@@ -148,14 +163,12 @@ class Recorder(DispatchMode):
         returned = self._source(result, self._tensor)
         if not self.is_faithful or len(self.lines) > MAX_LINES:
             return None
-        given = [self.origins[alias].variable for alias in self.originals]
-        addresses = " and ".join(map(_lies_alike, given, self.originals)) or "True"
         body = [
             *(f"{variable} = {call}" for variable, call in self.fresh.values()),
             *self._freeing_lines(),
             f"return {returned}",
         ]
-        return Recording(" and ".join(self.guards), body, given, addresses, self.constants, self.is_tied_to_length)
+        return Recording(self.guards, self.tensors, body, self.constants, self.is_tied_to_length)
 
     def _freeing_lines(self) -> Iterator[str]:
         for number, line in enumerate(self.lines):
@@ -234,7 +247,7 @@ def tie_to_length() -> None:
 def record(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Recording | None]:
     """The function's result too."""
     recorder = Recorder()
-    aliases = recorder.adopt(arguments, "arguments")
+    aliases = [*map(recorder.adopt, arguments)]
     token = _recorder.set(recorder)
     try:
         with DISPATCH_MODE_LOCK, recorder:
@@ -297,7 +310,7 @@ class Replays:
         self.plain_runs, self.recordings = 0, self.recordings + 1
         result, recording = record(function, arguments)
         if recording:
-            self.replays.append(recording.compiled(kind))
+            self.replays.append(Replay.of(recording.source(), recording.constants, kind))
         else:
             self.recordings = MAX_REPLAYS
         return result

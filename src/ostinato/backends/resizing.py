@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ostinato.backends import replay
-from ostinato.backends.replay import Recording, record
+from ostinato.backends.replay import Recording, Replay, record
 
 MAX_RECORDINGS = 6
 
@@ -42,8 +42,8 @@ def _have_equal_constants(first: Sample, second: Sample) -> bool:
     return all(map(_is_same_constant, first.constants.values(), second.constants.values()))
 
 
-def _for_any_length(first: Sample, second: Sample) -> Callable[..., Any] | None:
-    """A function of (rows, steps, *arguments), if the two differ in nothing but their lengths."""
+def _for_any_length(first: Sample, second: Sample) -> Replay | None:
+    """If the two differ in nothing but their lengths. Its functions take the rows and the steps first."""
     if first.pieces[::2] != second.pieces[::2] or not _have_equal_constants(first, second):
         return None
     others, pieces = second.length.expressions, []
@@ -54,22 +54,21 @@ def _for_any_length(first: Sample, second: Sample) -> Callable[..., Any] | None:
         if pair[0] != pair[1] and pair not in names:
             return None
         pieces.append(pair[0] if pair[0] == pair[1] else names[pair])
-    exec("".join(pieces), scope := dict(first.constants))
-    return scope["run"]
+    return Replay.of("".join(pieces), first.constants)
 
 
 class ResizingReplays:
     """As `Replays`, for calls that differ in their length."""
 
     def __init__(self) -> None:
-        self.replays: list[Callable[..., Any]] = []
+        self.replays: list[Replay] = []
         self.samples: list[Sample] = []
         self.changes = self.recordings = self.last_rows = 0
 
     def run(self, function: Callable[..., Any], rows: int, steps: int, *arguments: Any) -> Any:
         """NotImplemented, unless it replays or records."""
-        for run in self.replays:
-            if (result := run(rows, steps, *arguments)) is not NotImplemented:
+        for own in self.replays:
+            if (result := own.run(rows, steps, *arguments)) is not NotImplemented:
                 return result
         is_new, self.last_rows = rows != self.last_rows, rows
         self.changes += is_new

@@ -116,12 +116,30 @@ def forward(
 
 
 def forward_replay(call: Call, x: Tensor, tensors: Sequence[Any]) -> Any:
-    """If this call has a replay: that, as a function of x and those states and weights that are not None."""
-    first_weight, key = call.schedule.network.cell.states, (forward.__wrapped__, x.get_device(), None)  # type: ignore[attr-defined]
-    arguments, replays = (call, x, tensors[:first_weight], tensors[first_weight:]), call.schedule.replays.get(key)
-    if not replays or dispatch_mode_count():
+    """If this call has a replay: that, as a function of the seeded call, x, and the states and weights but None.
+
+    The caller vouches for the shapes. It returns None if it cannot serve.
+    """
+    if dispatch_mode_count():
         return None
-    return next((replay.run_unchecked for replay in replays.replays if replay.accepts(*arguments)), None)
+    schedule, sequences, key = call.schedule, call.sequences, (forward.__wrapped__, x.get_device(), None)  # type: ignore[attr-defined]
+    call, states = (
+        call.seeded(x.new_empty(1, dtype=torch.int64) if call.is_random else None),
+        schedule.network.cell.states,
+    )
+    arguments = call, x, tensors[:states], tensors[states:]
+    for replay in schedule.replays[key].replays:
+        if replay.kind is None and replay.accepts(*arguments):
+            return replay.run_unchecked
+    resizing = schedule.forward.resizing
+    for replay in () if resizing is None else resizing[key, planned_rows(sequences.rows)].replays[::-1]:
+        if replay.accepts(sequences.rows, sequences.steps, *arguments):
+            return partial(_at_own_length, replay.run_unchecked)
+    return None
+
+
+def _at_own_length(run: Callable[..., Any], call: Call, *tensors: Tensor) -> Any:
+    return run(call.sequences.rows, call.sequences.steps, call, *tensors)
 
 
 def _forward_layer(

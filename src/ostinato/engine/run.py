@@ -15,6 +15,7 @@ from ostinato.engine.call import Call, OptionalStates
 from ostinato.engine.checks import addressable
 from ostinato.engine.native import run_native
 from ostinato.engine.recomputation import Recomputation
+from ostinato.errors import NotResidentError
 
 
 @contextmanager
@@ -37,15 +38,21 @@ def run(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor
         return run_addressable(call, addressable(x), [*map(addressable, initial)], [*map(addressable, weights)])
 
 
-def run_addressable(call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor]) -> Sequence[Any]:
-    """`run`, for addressable tensors on the current device and with autocast off."""
+def run_addressable(
+    call: Call, x: Tensor, initial: OptionalStates, weights: Sequence[Tensor], replay: Any = None
+) -> Sequence[Any]:
+    """`run`, for addressable tensors on the current device and with autocast off. See `phases.forward_replay`."""
     if call.schedule.is_left_to_pytorch and (results := run_native(call, x, initial, weights)):
         return results
     if call.is_random:
         call = call.seeded(Dropout.draw_seed(x.device))
     if call.schedule.trains:
         return (Recomputation if call.schedule.recomputes else Recurrence).apply(call, x, *initial, *weights)
-    y, final, _ = phases.forward(call, x, initial, weights)
+    try:
+        results = replay and replay(call, x, *[state for state in initial if state is not None], *weights)
+    except NotResidentError:  # in a smaller CUDA context
+        results = None
+    y, final, _ = results or phases.forward(call, x, initial, weights)
     return y, *final
 
 

@@ -117,6 +117,13 @@ class Schedule:
         return [_layer(network.step, size, *facts) for size in inputs]
 
     @cached_property
+    def may_overlap(self) -> bool:
+        """Whether the layers may. Nothing else in the plans follows the length more finely than a `Problem` does."""
+        network = self.network
+        is_plain = not (network.bidirectional or network.reverse or network.all_states or network.step.cell.masks)
+        return network.num_layers > 1 and is_plain
+
+    @cached_property
     def forward(self) -> Pass:
         forward = self._pass(backward=False)
         if self.trains and self.choice.name != "auto":
@@ -132,8 +139,7 @@ class Schedule:
         candidates = [self._candidates(layer, self._problem(layer, backward)) for layer in self.layers]
         if not backward and network.num_layers > 1 and not candidates[1].fuses_input:
             candidates[0] = self._candidates(self.layers[0], candidates[0].problem, candidates[1].best())
-        is_plain = not (network.bidirectional or network.reverse or network.all_states or network.step.cell.masks)
-        if network.num_layers > 1 and is_plain:
+        if self.may_overlap:
             layer = replace(self.layers[0], input_size=0, directions=network.num_layers, stacked=True)
             # Never the few steps at which a plan reads the initial states in place: a round overwrites them.
             steps = max(candidates[0].problem.steps, FEW_STEPS + 1)

@@ -56,14 +56,16 @@ def signature_of(settings: Hashable, x: Any, others: Sequence[Any]) -> tuple[Any
     )
 
 
-def remember(signature: tuple[Any, ...] | None, call: Call) -> None:
+def can_remember(signature: tuple[Any, ...] | None, call: Call) -> bool:
+    """Whether `run_addressable` can take the call's tensors as they are."""
+    return bool(signature and call.sequences.rows and all(kind is None or kind[-1] for kind in signature[4:]))
+
+
+def remember(signature: Hashable, call: Call) -> None:
     """It keeps no tensor."""
-    if signature is None or not call.sequences.rows:
-        return
-    if all(kind is None or kind[-1] for kind in signature[4:]):
-        if len(CALLS) >= MAX_SIGNATURES:
-            CALLS.clear()
-        CALLS[signature] = call._replace(sequences=call.sequences._replace(lengths=None, resets=None))
+    if len(CALLS) >= MAX_SIGNATURES:
+        CALLS.clear()
+    CALLS[signature] = call._replace(sequences=call.sequences._replace(lengths=None, resets=None))
 
 
 def with_masks(call: Call, x: Tensor, lengths: Any, resets: Any) -> Call:

@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from torch import Tensor, is_autocast_enabled, nn
+from torch import Tensor, gru_cell, is_autocast_enabled, lstm_cell, nn, rnn_relu_cell, rnn_tanh_cell
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
@@ -21,6 +21,9 @@ from ostinato.scan.tracing import is_step_followed
 from ostinato.spec.network import BIAS_KINDS
 from ostinato.spec.options import checked_bias
 from ostinato.spec.storage import NO_OPTIONS, network_with
+
+WEIGHT_NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+OPERATORS: dict[str, Any] = {"LSTM": lstm_cell, "GRU": gru_cell, "RNN_TANH": rnn_tanh_cell, "RNN_RELU": rnn_relu_cell}
 
 
 class _SingleBias(nn.RNNCellBase):
@@ -45,6 +48,8 @@ class CellModule(nn.RNNCellBase):
         elif type(input) is Tensor:
             find = self._parameters.get
             is_left = is_step_followed() or leaves_step_to_pytorch(input, find("weight_ih"), find("weight_hh"))
+            if is_left and (states := self._run_plainly_in_torch(input, hx)) is not None:
+                return states
             if is_left and self._is_torchs_call(hx):
                 return self._run_in_torch(input, hx)
             if found := run_shortcut(self._parameters, self._network_arguments(), input := compact(input), hx):
@@ -64,6 +69,17 @@ class CellModule(nn.RNNCellBase):
     def _is_torchs_call(self, hx: Any) -> bool:
         has_all_states = not isinstance(hx, (tuple, list)) or all(state is not None for state in hx)
         return has_all_states and (self.bias_ih is None) == (self.bias_hh is None)
+
+    def _run_plainly_in_torch(self, x: Tensor, hx: Any) -> Any:
+        """The usual call on a GPU, or None. Leaving out `torch.nn`'s Python repays the choice of what runs."""
+        states, weights = hx if type(hx) is tuple and self._mode == "LSTM" else (hx,), self._parameters
+        if not x.is_cuda or x.dim() != 2 or tuple(weights) != WEIGHT_NAMES:
+            return None
+        for state in states:
+            if type(state) is not Tensor or state.dim() != 2:
+                return None
+        has_both_or_no_biases = (weights["bias_ih"] is None) == (weights["bias_hh"] is None)
+        return OPERATORS[self._mode](x, hx, *weights.values()) if has_both_or_no_biases else None
 
     def _run_in_torch(self, x: Any, hx: Any) -> Any:
         if x.is_cpu and is_autocast_enabled("cpu"):  # or the states would stay in float32

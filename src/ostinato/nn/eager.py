@@ -13,7 +13,8 @@ from ostinato.engine.checks import ArgumentError
 from ostinato.engine.choice import chosen
 from ostinato.engine.run import run, run_addressable
 from ostinato.integrations.transforms import run_transformed
-from ostinato.nn.call_cache import CALLS, remember, signature_of, with_masks
+from ostinato.nn import packed
+from ostinato.nn.call_cache import CALLS, can_remember, remember, signature_of, with_masks
 from ostinato.nn.heads import as_heads, joined_heads
 from ostinato.nn.lowering import by_step, dense_weights, sources_of, with_mask_states, without_mask_states
 from ostinato.nn.serving import eager_schedule
@@ -48,15 +49,23 @@ def prepare(
     settings: Settings, input: Any, initial: list[Any], weights: list[Any], lengths: Any = None, resets: Any = None
 ) -> tuple[Any, Checked]:
     """The engine's function for a call, which is `run_addressable` if the call was cached, and its arguments."""
-    signature = signature_of((settings, lengths is None, resets is None), input, initial + weights)
+    is_packed = type(input) is PackedSequence and lengths is None and resets is None
+    if is_packed and (shortcut := packed.find_shortcut(settings, input, initial, weights)):
+        return shortcut[0], Checked(shortcut[1], input.data, shortcut[2], weights)
+    x = input.data if is_packed else input
+    signature = signature_of((settings, lengths is None, resets is None, is_packed), x, initial + weights)
     if call := CALLS.get(signature):
         if lengths is not None or resets is not None:
             call = with_masks(call, input, lengths, resets)
         return run_addressable, Checked(call, input, initial, weights)
     network, transformed = settings.network, is_transformed() or (not settings.is_cell and is_symbolic(input))
     found = checked(settings, input, initial, weights, lengths, resets, transformed)
-    if found.x is input and network.dense is network and not network.step.mask_probability("call"):
-        remember(signature, found.call)
+    is_plain = found.x is x and network.dense is network and not network.step.mask_probability("call")
+    if is_plain and can_remember(signature, found.call):
+        if is_packed:
+            packed.add_shortcut(settings, found.call, input, initial, weights)
+        else:
+            remember(signature, found.call)
     return run_transformed if transformed else run, found
 
 
@@ -100,7 +109,7 @@ def checked(
         if lengths is not None or resets is not None:
             raise ArgumentError("a PackedSequence cannot be combined with lengths or resets")
         x, initial, weights = checks.check_tensors(input.data, initial, weights, (2,), network)
-        sequences = _packed_sequences(input)
+        sequences = packed.sequences_of(input)
         state_shape = (network.num_layers * network.directions, sequences.batch)
         checks.check_states(initial, state_shape, x, network)
     else:
@@ -115,8 +124,7 @@ def checked(
             sequences = Sequences.padded(sequences.steps, sequences.batch, False, sequences.lengths, resets)
     if masked := network.step.mask_probability("call"):
         initial = with_mask_states(initial, (*state_shape, network.hidden_size), x, masked)
-    if sequences.caller_rows is not None:
-        initial = [None if state is None else state.index_select(1, sequences.caller_rows) for state in initial]
+    initial = packed.in_sorted_order(initial, sequences)
     facts = transformed, settings.is_compiled, settings.is_cell
     schedule = eager_schedule(network.dense, sequences, x, initial, weights, *facts)
     if schedule.recomputes and settings.dropout:
@@ -133,14 +141,10 @@ def checked(
 
 @untraced
 def as_in_torch(output: Tensor) -> Tensor:
-    """A batch-first output."""
-    needs_copy = output.dim() == 3 and 1 not in output.shape[:2] and output.is_contiguous()
-    return lying_time_major(output) if needs_copy else output
-
-
-def lying_time_major(output: Tensor) -> Tensor:
-    """As a batch-first output of `torch.nn` does, which callers of `view` rely on."""
-    return output.transpose(0, 1).contiguous().transpose(0, 1)
+    """A batch-first output, lying time-major as that of `torch.nn` does. Callers of `view` rely on that."""
+    if output.dim() != 3 or 1 in (shape := output.shape)[:2] or not output.is_contiguous():
+        return output
+    return output.new_empty_strided(shape, (shape[2], shape[0] * shape[2], 1)).copy_(output)  # one node for autograd
 
 
 def _is_cheaper_time_major(x: Tensor, weights: list[Tensor], network: Network) -> bool:
@@ -155,12 +159,3 @@ def _history_by_step(history: Tensor, call: Call) -> Tensor:
         grid = history.new_zeros(sequences.steps, sequences.batch, len(history), history.shape[-1])
         history = grid.index_put(sequences.coordinates(history.device), history.transpose(0, 1)).movedim(2, 0)
     return by_step(history, call.schedule.network.directions, sequences.batch_major)
-
-
-def _packed_sequences(input: PackedSequence) -> Sequences:
-    sizes, order = input.batch_sizes.tolist(), input.sorted_indices
-    if not sizes or sizes[-1] <= 0 or sizes != sorted(sizes, reverse=True) or sum(sizes) != input.data.shape[0]:
-        raise ArgumentError("input.batch_sizes must be positive, never rise, and sum to the rows of input.data")
-    if order is not None and order.shape != (sizes[0],):
-        raise ArgumentError(f"input.sorted_indices must have shape [{sizes[0]}], got {list(order.shape)}")
-    return Sequences.packed(sizes, order, input.data.device)

@@ -87,7 +87,9 @@ class SequenceModule(StackModule):
         output, *states = run_traced(text, sizes, x, initial, weights, *options)
         states = without_mask_states(states) if masked else states
         states = [by_step(own, directions, batch_major) for own in states] if all_states else states
-        return eager.lying_time_major(output) if batch_major else output, self._pack_states(states)
+        if batch_major:  # as `eager.as_in_torch`, for any sizes
+            output = output.transpose(0, 1).contiguous().transpose(0, 1)
+        return output, self._pack_states(states)
 
     def _record(self, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None, all_states: bool) -> Any:
         """Under `torch.jit.trace`."""

@@ -40,9 +40,9 @@ class Shortcut(NamedTuple):
 SHORTCUTS: dict[Hashable, Shortcut] = {}
 
 
-def _key(settings: Hashable, x: Tensor, hx: Any) -> Any:
+def key_of(settings: Hashable, x: Tensor, sizes: Hashable, states: Any) -> Any:
     device = (current_gpu(), allows_tf32("rnn"), allows_tf32("matmul")) if x.is_cuda else get_num_threads()
-    return settings, x.shape, x.requires_grad, type(hx), current_choice(), is_grad_enabled(), device
+    return settings, sizes, x.requires_grad, states, current_choice(), is_grad_enabled(), device
 
 
 def _states(hx: Any) -> Any:
@@ -59,7 +59,8 @@ def compact(x: Tensor) -> Tensor:
 @untraced
 def run_shortcut(weights: Any, settings: Hashable, x: Tensor, hx: Any) -> Any:
     """The output and the final states, or None. `weights` is a list or dict; `settings` decide all else."""
-    if (shortcut := SHORTCUTS.get(_key(settings, x, hx))) is None or dispatch_mode_count() or is_forward_mode():
+    shortcut = SHORTCUTS.get(key_of(settings, x, x.shape, type(hx)))
+    if shortcut is None or dispatch_mode_count() or is_forward_mode():
         return None
     try:
         tensors = x, *_states(hx), *shortcut.weights_among(weights)
@@ -83,17 +84,19 @@ def add_shortcut(settings: Hashable, call: Call, x: Tensor, hx: Any, names: Any,
         return
     if call.schedule.route.is_native:
         return
-    if call.schedule.trains or call.is_random:
-        run = partial(_run_in_engine, call, 1 + len(_states(hx)))
-    elif not (run := phases.forward_replay(call, x, tensors)):
+    replay: Any = None if call.schedule.trains else phases.forward_replay(call, x, tensors)
+    if not (replay or call.schedule.trains):
         return
+    # A seed must be drawn only once, also if the replay refuses.
+    is_bare = replay and not call.is_random
+    run = partial(replay, call) if is_bare else partial(_run_in_engine, call, replay, 1 + len(_states(hx)))
     if len(SHORTCUTS) >= MAX_SIGNATURES:
         SHORTCUTS.clear()
     guards = TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    SHORTCUTS[_key(settings, x, hx)] = Shortcut(itemgetter(*names), guards.check, run, call)
+    SHORTCUTS[key_of(settings, x, x.shape, type(hx))] = Shortcut(itemgetter(*names), guards.check, run, call)
 
 
-def _run_in_engine(call: Call, first_weight: int, *tensors: Tensor) -> Any:
+def _run_in_engine(call: Call, replay: Any, first_weight: int, *tensors: Tensor) -> Any:
     initial = tensors[1:first_weight] or (None,) * call.schedule.network.cell.states
-    y, *final = run_addressable(call, tensors[0], initial, tensors[first_weight:])
+    y, *final = run_addressable(call, tensors[0], initial, tensors[first_weight:], replay)
     return y, final

@@ -29,8 +29,8 @@ def show(call: Call) -> None:
         [schedule.forward, *[schedule.backward] * schedule.trains] if schedule.batch and not route.is_native else []
     )
     families = dict.fromkeys(own.best().family for each in passes for own in each.candidates)
-    facts = schedule.network, not call.returns_output, schedule.dtype, schedule.trains, schedule.batch, schedule.steps
-    tell(Sighting(*facts, ", ".join(families) or "native", route.reason))
+    facts = schedule.network, not call.returns_output, schedule.dtype, schedule.trains, schedule.batch
+    tell(Sighting(*facts, call.sequences.steps, ", ".join(families) or "native", route.reason))
 
 
 def tell(sighting: Sighting) -> None:

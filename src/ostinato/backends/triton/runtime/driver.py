@@ -1,6 +1,7 @@
 """All that a kernel asks of a real GPU. Triton has no call for clusters, so those go to the CUDA driver."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from ostinato.compat.internals import current_stream
+from ostinato.compat.threads import FreshThreads
 from ostinato.errors import DoesNotFitError
 
 _identities: dict[int, int] = {}  # of streams, by handle
@@ -36,8 +38,9 @@ class Driver:
 
     def prepare(self, kernel: Any, arguments: tuple[Any, ...]) -> None:
         """Put what `load` needs in Triton's cache. Any thread may do that."""
-        compiled = kernel.compile(arguments)
-        triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)  # Triton 3.6 runs a C compiler
+        with FreshThreads() as pool:
+            pool.submit(build_launcher, kernel, arguments)
+            kernel.compile(arguments)
 
     def loadable(self, kernel: Any, arguments: tuple[Any, ...]) -> Any:
         return kernel.compile(arguments)
@@ -57,6 +60,12 @@ class Driver:
             shape = {"REQUIRED_CLUSTER_WIDTH": cluster, "REQUIRED_CLUSTER_HEIGHT": 1, "REQUIRED_CLUSTER_DEPTH": 1}
             _set_attributes(compiled, **shape)
         return Loaded(run, (compiled.function, compiled.packed_metadata, None, None, None), resident_blocks, compiled)
+
+
+def build_launcher(kernel: Any, arguments: tuple[Any, ...]) -> None:
+    """Triton 3.6 runs a C compiler for each signature, and caches the result before it reads the kernel's metadata."""
+    with suppress(AttributeError):
+        triton.runtime.driver.active.launcher_cls(kernel.source(arguments), None)
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -116,6 +116,13 @@ class Kernel:
 
     def compile(self, arguments: Sequence[Any]) -> Any:
         """Compile for the device's architecture, which needs no GPU."""
+        source = self.source(arguments)
+        target = GPUTarget(self.device.platform, self.device.arch, self.device.warp_lanes)
+        with suppress(_CompiledAheadError):
+            return triton.compile(source, target, self.options)
+        return triton.compile(source, target, self.options)
+
+    def source(self, arguments: Sequence[Any]) -> Any:
         constants: dict[tuple[int, ...], Any] = {(len(arguments),): Constexprs(self.constants)}
         attributes: dict[tuple[int, ...], Any] = {}
 
@@ -139,10 +146,7 @@ class Kernel:
         facts = f"{self.function.__module__}.{self.function.__name__} {signature} {attributes} {self.constants}"
         source.hash = hashlib.sha256(facts.encode()).hexdigest
         source.make_ir = partial(_parse, source.make_ir)
-        target = GPUTarget(self.device.platform, self.device.arch, self.device.warp_lanes)
-        with suppress(_CompiledAheadError):
-            return triton.compile(source, target, self.options)
-        return triton.compile(source, target, self.options)
+        return source
 
 
 class _CompiledAheadError(Exception):

@@ -14,7 +14,7 @@ from ostinato.backends.triton.mma.teams import MAX_CLUSTER
 from ostinato.backends.triton.rates import H200_RATES, with_rates
 from ostinato.backends.triton.runtime import interpreter
 from ostinato.backends.triton.runtime.constants import Constants
-from ostinato.backends.triton.runtime.driver import resident_clusters
+from ostinato.backends.triton.runtime.driver import build_launcher, resident_clusters
 from ostinato.backends.triton.runtime.emulation import emulated
 from ostinato.backends.triton.runtime.launch import Kernel
 from ostinato.cells import LSTM
@@ -34,13 +34,13 @@ def _probe(CONSTANTS: tl.constexpr) -> None:
 def gpu_facts(index: int) -> Device:
     """It tries each part of the toolchain, so that a missing one raises here and not in the middle of a call."""
     trace(LSTM)
-    with FreshThreads() as pool:  # Triton hashes its own library, and may run a C compiler for its driver
-        pool.submit(getattr(triton.runtime.cache, "triton_key", str))
-        driver = triton.runtime.driver.active
     with torch.cuda.device(index):
-        target, facts = driver.get_current_target(), driver.utils.get_device_properties(index)
-        device = Device.of(target.backend, target.arch, facts["multiprocessor_count"], facts["max_shared_mem"])
-        kernel = Kernel(_probe, Constants(), device, num_warps=8)
+        with FreshThreads(2) as pool:  # Triton hashes its own library, and may run a C compiler twice
+            pool.submit(getattr(triton.runtime.cache, "triton_key", str))
+            driver = triton.runtime.driver.active
+            target, facts = driver.get_current_target(), driver.utils.get_device_properties(index)
+            device = Device.of(target.backend, target.arch, facts["multiprocessor_count"], facts["max_shared_mem"])
+            pool.submit(build_launcher, kernel := Kernel(_probe, Constants(), device, num_warps=8), ())
         kernel((0, 1, 1), torch.device("cuda", index))  # an empty grid goes as far as Triton's launcher
         if device.platform != "cuda":
             return device
