@@ -36,6 +36,28 @@ def test_backward_from_the_outputs_gives_the_parameters_zeros(algorithm):
     assert torch.equal(step.decay.grad, torch.zeros(4))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("algorithm", ["persistent", "loop"])
+def test_a_cuda_graph_follows_lengths_that_fall_to_zero(algorithm):
+    scan, lengths = ostinato.Scan(step_with_infinite_slopes()).cuda(), torch.tensor([5, 2], device="cuda")
+    xs, state = torch.rand(5, 2, 4, device="cuda") + 1, tuple(torch.rand(2, 2, 4, device="cuda"))
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def gradient():
+        with ostinato.algorithm(algorithm):
+            return torch.autograd.grad(scan(xs, state, lengths=lengths)[0].sum(), scan.step.decay)[0]
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        wanted = gradient()
+        with torch.cuda.graph(graph, stream=stream):
+            got = gradient()
+    for expected in (wanted, torch.zeros_like(wanted)):
+        graph.replay()
+        torch.testing.assert_close(got, expected)
+        lengths.zero_()
+
+
 @pytest.mark.parametrize("lengths", [[0, 0], [3, 1]])
 @pytest.mark.parametrize("is_counted", [False, True])
 @pytest.mark.parametrize("options", [{"sparse": True}, {"max_norm": 1.0}], ids=str)
