@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+import busy_cpu
 import cell_classes
 import cell_peers
 import compilations
@@ -25,6 +26,7 @@ SCRIPTS = {
     "masks": (lambda: masks.main(TINY), 12),
     "growth": (lambda: growth.main(TINY), 6),
     "recomputation": (lambda: recomputation.main(TINY, 0), 9),
+    "busy_cpu": (lambda: busy_cpu.main([("tiny", *TINY)], 0), 4),
     "cell_classes": (lambda: cell_classes.main(hidden=4, batch=2), 12),
     "cell_peers": (lambda: cell_peers.main([(4, 2)]), 3 * (3 + len(installed_peers()))),
     "first_call": (lambda: first_call.main(["A training call"]), 2),

@@ -1,13 +1,17 @@
 """The CPU kernels among threads and processes."""
 
+import ctypes
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 import torch
 
 import ostinato
+from ostinato.backends.simd import threads as runtime
 from ostinato.backends.simd.threads import usable_cores
 from ostinato.engine.choice import chosen
 from support.cases import Case, Trial, assert_identical
@@ -47,6 +51,23 @@ def test_results_repeat_bitwise_with_more_threads_than_cores(team):
     wanted = trial.check(choice)
     for _ in range(6):
         assert_identical(trial.run(choice), wanted)
+
+
+@pytest.mark.parametrize(("tick", "sleeps"), [(0, False), (3_000_000, True)], ids=["idle cores", "busy cores"])
+def test_a_waiting_thread_sleeps_once_an_offered_core_came_back_late(monkeypatch, tick, sleeps):
+    clock, slept = count(10**9, tick), []
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+    def clock_gettime(_, timespec):
+        timespec[0], timespec[1] = divmod(next(clock), 10**9)
+
+    usleep = ctypes.CFUNCTYPE(None, ctypes.c_int64)(lambda _: (slept.append(True), os.sched_yield())[1])
+    addresses = dict(zip(runtime.RUNTIME, runtime._runtime_addresses(), strict=True))
+    for name, stand_in in (("clock_gettime", clock_gettime), ("usleep", usleep)):
+        addresses[name] = ctypes.cast(stand_in, ctypes.c_void_p).value
+    monkeypatch.setattr(runtime, "_runtime_addresses", addresses.values)
+    Trial(Case(hidden_size=120, steps=50)).check(simd(512, 7, lambda problem, plan: plan.team == 7))
+    assert bool(slept) == sleeps
 
 
 def test_several_threads_call_one_module_at_once():

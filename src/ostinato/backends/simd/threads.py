@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from types import SimpleNamespace
@@ -30,9 +31,12 @@ from ostinato.backends.simd.language import (
 from ostinato.backends.simd.memory import BYTE, Integers, pointer
 from ostinato.compat.forking import RELEASES_THREADS, TORCH_LIBRARY
 
-RUNTIME = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "sched_yield")
+RUNTIME = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "sched_yield", "usleep", "clock_gettime")
 FLAG_BYTES = 128  # neighbouring lines are fetched together
 SPINS = 200  # some microseconds; after them a waiting thread offers its core to the one that it waits for
+# Another program keeps an offered core for its whole time slice, but gives way to a thread that wakes up. So after an
+# offer that took this long, a thread sleeps instead, for some multiple of the time that it lost.
+LONG_YIELD_NANOSECONDS, SLEEPING_FACTOR = 500_000, 30
 FLUSH_DENORMALS = 0x8040  # in MXCSR: as operands and as results, which take some x86 cores a hundred cycles each
 STACK_BYTES = 2**15  # a workspace up to this size is not allocated
 
@@ -142,6 +146,7 @@ class Barrier:
 
     def __init__(self, args: Any, flags: Value, member: Value) -> None:
         self.args, self.flags, self.member, self.passed = args, flags, member, Variable(0)
+        self.sleeps_until = Variable(0)
 
     def _flag(self, member: Value) -> Any:
         return pointer(self.flags, INT, member * FLAG_BYTES)
@@ -160,4 +165,24 @@ class Barrier:
             if code.cpu.is_x86:
                 intrinsic("llvm.x86.sse2.pause", ir.VoidType())
             with when(spins.value > SPINS):
-                call(self.args.sched_yield)
+                system = self.args.sched_yield, self.args.usleep, self.args.clock_gettime
+                self.sleeps_until.value = call(function("give_way", 4, _give_way), self.sleeps_until.value, *system)
+
+
+def _give_way(sleeps_until: Value, sched_yield: Value, usleep: Value, clock_gettime: Value) -> Value:
+    """Let another thread have the core. It returns the new `sleeps_until`."""
+    timespec, result = Integers.on_stack(2), Variable(sleeps_until)
+
+    def nanoseconds() -> Value:
+        call(clock_gettime, time.CLOCK_MONOTONIC, timespec.address)
+        return timespec[0] * 10**9 + timespec[1]
+
+    before = nanoseconds()
+    for sleeps in either(before < sleeps_until):
+        if sleeps:
+            call(usleep, 1)
+        else:
+            call(sched_yield)
+            lost = nanoseconds() - before
+            result.value = where(lost > LONG_YIELD_NANOSECONDS, before + SLEEPING_FACTOR * lost, 0)
+    return result.value
