@@ -20,7 +20,8 @@ with torch.no_grad():
 
 
 def run(folder, *words, launcher=(), **variables):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([*sys.path, str(folder / "site")]), **variables}
+    # The test's own `sitecustomize` comes before any that Python was installed with, as Debian's is.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder / "site"), *sys.path]), **variables}
     command = [sys.executable, *launcher, "-m", "ostinato", "run", *words]
     return subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120, check=False
