@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ostinato.backends import blas
+from ostinato.backends.gemm import INPUT_GRADIENT, INPUT_PRODUCT, WEIGHT_GRADIENT
 from ostinato.backends.replay import RUNS_BEFORE_RECORDING, Replays
 from ostinato.testing.accuracy import relative_error
 
@@ -98,9 +99,9 @@ def test_pytorchs_handle_is_left_as_it_was():
     assert (out == 64).all()
 
 
-def test_a_weight_gradients_workspace_follows_the_job_up_to_the_whole():
-    def workspace(width, depth):
-        return blas.weight_gradient_workspace(torch.empty(384, width, dtype=torch.float16), depth)
-
-    assert workspace(10, 10**6) == workspace(4096, 10**4) == blas.WEIGHT_GRADIENT_WORKSPACE_BYTES
-    assert workspace(10, 1000) < workspace(10, 10_000) < blas.WEIGHT_GRADIENT_WORKSPACE_BYTES / 2
+@pytest.mark.parametrize(
+    ("depth", "form", "mebibytes"),
+    [(10**6, WEIGHT_GRADIENT, 32), (2560, INPUT_GRADIENT, 32), (1024, WEIGHT_GRADIENT, 1), (2560, INPUT_PRODUCT, 1)],
+)
+def test_only_a_long_sum_of_backward_gets_the_full_workspace(depth, form, mebibytes):
+    assert blas.workspace_bytes(depth, form) == mebibytes << 20

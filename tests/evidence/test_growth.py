@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ostinato
+from ostinato.backends import blas
 from ostinato.engine.choice import Choice
 from ostinato.spec.sequences import MAX_ROWS
 from support.cases import Trial
@@ -27,7 +28,9 @@ def peak_bytes(case, choice):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", FAMILIES, ids=str)
-def test_ten_times_the_steps_or_the_batch_take_at_most_ten_times_the_memory(variant):
+def test_ten_times_the_steps_or_the_batch_take_at_most_ten_times_the_memory(variant, monkeypatch):
+    """Apart from cuBLAS's workspace, which has one size for all long sums."""
+    monkeypatch.setattr(blas, "FULL_WORKSPACE_BYTES", blas.SMALL_WORKSPACE_BYTES)
     # With TF32, odd sizes get padded copies from some size on. The wide scan needs TF32, and its calls make none.
     case = standard_case(variant, variant.nearest_precision("exact"), steps=40)
     base = peak_bytes(case, variant.choice)

@@ -28,9 +28,10 @@ COMPUTE_TYPES = {"half": 68, "exact": 69, "tf32": 77}  # 32F, 32F_PEDANTIC, 32F_
 DEFAULT_ALGORITHM, NO_REDUCED_PRECISION_REDUCTION = -1, 16
 ZERO, ONE = ctypes.pointer(ctypes.c_float(0)), ctypes.pointer(ctypes.c_float(1))
 
-# cuBLAS splits a weight gradient's long sum. With half this room, training took up to 19% longer on an H200.
-WORKSPACE_BYTES, WEIGHT_GRADIENT_WORKSPACE_BYTES = 2**20, 2**25
-SHORTEST_PART = 512  # of that sum, so that a small product gets a small workspace
+# With anything under 32 MiB cuBLAS picks other kernels, which split a long sum less or not at all. On an H200 most
+# float32 sums then took 1.2 to 3.4 times as long, and an unaligned float16 one 54 times, whatever the smaller size.
+SMALL_WORKSPACE_BYTES, FULL_WORKSPACE_BYTES = 2**20, 2**25
+LONGEST_SHORT_SUM = 1024
 
 # cuBLAS is three times slower unless every row is a multiple of 16 bytes. Measured on an H200, in microseconds:
 GAIN_PER_MULTIPLY = {"tf32": 1.2e-8, "half": 0.7e-8, "exact": 0.0}
@@ -146,11 +147,11 @@ def matmul(
         factors = zip((left, right), pads[1:], strict=True)
         left, right = (torch.constant_pad_nd(matrix, pad) if pad else matrix for matrix, pad in factors)
     if not (pads and pads[0]):
-        _bind(out, left, right, precision, transposes, accumulate)()
+        _bind(out, [left], right, precision, transposes, accumulate)[0]()
         return
     rows, width = out.shape
     result = out.new_empty(rows + pads[0][3], width + pads[0][1])
-    _bind(result, left, right, precision, transposes, False)()
+    _bind(result, [left], right, precision, transposes, False)[0]()
     (out.add_ if accumulate else out.copy_)(result[:rows, :width])
 
 
@@ -160,7 +161,7 @@ def bind_matmuls(
     """`matmul` of each left factor, to be repeated at the least cost to the host. All must be aligned."""
     if not transpose_right and _repays_transposing(right, precision, out.numel() * len(right)):
         right, transpose_right = right.T.contiguous(), True
-    return [_bind(out, left, right, precision, (False, transpose_right), False) for left in lefts]
+    return _bind(out, lefts, right, precision, (False, transpose_right), False)
 
 
 def _repays_transposing(matrix: Tensor, precision: Precision, multiplies: int) -> bool:
@@ -203,31 +204,37 @@ def _multiply_in_pytorch(
         out.baddbmm_(left, right.expand(len(out), -1, -1), beta=int(accumulate))
 
 
-def weight_gradient_workspace(out: Tensor, depth: int) -> int:
-    """Bytes. At least the left factor's size: with room for the parts alone, long narrow sums were much slower."""
-    parts, left = planned_rows(depth) // SHORTEST_PART, planned_rows(depth) * out.shape[-2] * out.itemsize
-    return min(WORKSPACE_BYTES + max(parts * 4 * out.numel(), left), WEIGHT_GRADIENT_WORKSPACE_BYTES)
+def workspace_bytes(depth: int, transposes: tuple[bool, bool]) -> int:
+    """Inference multiplies by a transposed weight, and keeps to the small workspace."""
+    is_long = planned_rows(depth) > LONGEST_SHORT_SUM
+    return FULL_WORKSPACE_BYTES if is_long and transposes != (False, True) else SMALL_WORKSPACE_BYTES
 
 
 def _bind(
-    out: Tensor, left: Tensor, right: Tensor, precision: Precision, transposes: tuple[bool, bool], accumulate: bool
-) -> Callable[[], None]:
+    out: Tensor,
+    lefts: Sequence[Tensor],
+    right: Tensor,
+    precision: Precision,
+    transposes: tuple[bool, bool],
+    accumulate: bool,
+) -> list[Callable[[], None]]:
+    """A call for each of some like left factors. They share a workspace."""
     if out.is_meta:  # a rehearsal
-        return lambda: None
+        return [lambda: None] * len(lefts)
     if not (out.is_cuda and out.dtype in DATA_TYPES and _has_cublas()):
-        return partial(_multiply_in_pytorch, out, left, right, transposes, accumulate)
+        return [partial(_multiply_in_pytorch, out, left, right, transposes, accumulate) for left in lefts]
     transpose_left, transpose_right = transposes
-    (*batch, rows, width), depth = out.shape, left.shape[-2 if transpose_left else -1]
-    gpu, size = out.get_device(), weight_gradient_workspace(out, depth) if transpose_left else WORKSPACE_BYTES
+    (*batch, rows, width), depth = out.shape, right.shape[-1 if transpose_right else -2]
+    gpu, size = out.get_device(), workspace_bytes(depth, transposes)
 
     def layout(matrix: Tensor) -> tuple[int, ...]:
         spacing = [matrix.stride(0) if matrix.dim() == 3 else 0 for _ in batch]
         return DATA_TYPES[matrix.dtype], max(matrix.stride(-2), matrix.shape[-1]), *spacing
 
     # cuBLAS is column-major: it computes the transpose of the result from the operands in the other order.
-    arguments = (
+    before = (
         *(_gemm(bool(batch)), Fresh(current_stream, gpu), out.new_empty(size, dtype=torch.uint8), size),
-        *(transpose_right, transpose_left, width, rows, depth, ONE, right, *layout(right), left, *layout(left)),
-        *(ONE if accumulate else ZERO, out, *layout(out), *batch, COMPUTE_TYPES[precision], DEFAULT_ALGORITHM),
+        *(transpose_right, transpose_left, width, rows, depth, ONE, right, *layout(right)),
     )
-    return bind_addresses(_handle(gpu).multiply, arguments)
+    after = ONE if accumulate else ZERO, out, *layout(out), *batch, COMPUTE_TYPES[precision], DEFAULT_ALGORITHM
+    return [bind_addresses(_handle(gpu).multiply, (*before, left, *layout(left), *after)) for left in lefts]
