@@ -9,12 +9,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from ostinato.backends.triton.backend import TritonBackend
 from ostinato.backends.triton.families import ranked_plans
 from ostinato.engine.choice import Choice
 from support import crowding, faults
 from support.cases import Trial, assert_identical
 from support.children import run_python
-from support.standard import BY_NAME, on_cpu, standard_case, watching_launches
+from support.standard import BY_NAME, DEVICE, facts_of, on_cpu, standard_case, watching_launches
 from support.variants import FAMILIES
 
 pytestmark = pytest.mark.gpu
@@ -86,7 +87,9 @@ def test_a_plan_that_wants_more_than_there_is_gives_way(variant, batch, enlarged
 
     monkeypatch.setattr("ostinato.backends.triton.backend.ranked_plans", ranked_after_a_greedy_one)
     trial = Trial(standard_case(variant, "tf32", batch=batch, steps=5))
-    choice = Choice("persistent", False, lambda *candidate: variant.accepts(*candidate))  # new, so nothing is cached
+    # New, so that nothing is cached, and so that later tests do not find their stream marked as one that refuses.
+    backend = TritonBackend(facts_of(DEVICE))
+    choice = Choice("persistent", False, lambda *candidate: variant.accepts(*candidate), backend=backend)
     with watching_launches(skip_our_count) if refuser == "driver" else nullcontext():
         trial.verify(on_cpu(trial.run(choice)), choice)
     explanation = trial.explain(choice)
