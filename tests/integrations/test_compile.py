@@ -1,6 +1,7 @@
 """torch.compile, torch.export and the operators."""
 
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import ostinato
+from ostinato.engine.native import run_native
+from ostinato.integrations import operators
 from ostinato.spec.storage import network_text
 from support.children import run_python
 from support.models import (
@@ -175,3 +178,27 @@ def test_opcheck(saves):
     y, hy, _, *saved = torch.ops.ostinato.recurrence(*call, True)
     wanted = [True] * (3 + len(call[2]))
     torch.library.opcheck(torch.ops.ostinato.recurrence_backward, ([y, hy, None], saved, wanted, *call))
+
+
+@pytest.mark.parametrize(
+    ("trains", "has_lengths", "is_native"), [(False, False, True), (True, False, False), (False, True, False)]
+)
+def test_compiled_inference_on_a_cpu_takes_pytorchs_operator_where_eager_calls_do(trains, has_lengths, is_native):
+    module, x = ostinato.GRU(5, 3, 2, batch_first=True, bidirectional=True), torch.randn(1024, 2, 5)
+    with torch.set_grad_enabled(trains), mock.patch.object(operators, "run_native", wraps=run_native) as native:
+        found = Graphs().compile(module, fullgraph=True)(x, lengths=torch.full((1024,), 2) if has_lengths else None)
+    assert native.called == is_native
+    torch.testing.assert_close(found, torch_twin(module)(x))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_graph_break_on_a_cpu_takes_pytorchs_operator_where_eager_calls_do(trains):
+    module, x = ostinato.GRU(5, 3), torch.randn(2, 1024, 5)
+    with (
+        torch.set_grad_enabled(trains),
+        torch._dynamo.config.patch(allow_rnn=False),
+        mock.patch("ostinato.engine.run.run_native", wraps=run_native) as native,
+    ):
+        found = Graphs().compile(lambda x: module(x * 2)[0] + 1)(x)
+    assert native.called
+    torch.testing.assert_close(found, torch_twin(module)(x * 2)[0] + 1)

@@ -62,6 +62,22 @@ def test_dropout_draws_the_same_masks_by_a_shortcut_or_when_that_refuses(monkeyp
     assert not torch.equal(wanted[0][0], wanted[2][0])
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(("name", "options"), [("LSTM", {"batch_first": True}), ("GRU", {}), ("LSTMCell", {})])
+def test_a_call_that_is_left_to_pytorch_has_one_too(name, options, trains, monkeypatch):
+    module = getattr(ostinato, name)(3, 4, **options)
+    x, other = torch.randn(2, *(() if "Cell" in name else (5,)), 2, 3)
+
+    def results(own):
+        found = own(other)
+        return found, found[0].stride(), torch.autograd.grad(found[0].sum(), [*own.parameters()]) if trains else None
+
+    with torch.set_grad_enabled(trains), ostinato.algorithm("native"):
+        wanted = results(ostinato.restore(copy.deepcopy(warmed(module, x))))
+        monkeypatch.setattr(type(module), "_serve", lambda *arguments: pytest.fail("it took the long way"))
+        assert_close(results(module), wanted, rtol=0, atol=0)
+
+
 def transposed_in_memory(tensor):
     return tensor.mT.contiguous().mT
 

@@ -16,8 +16,10 @@ from ostinato.compat.internals import FLOP_COUNTER
 from ostinato.engine import autograd, checks, counting
 from ostinato.engine.call import Call, schedule_of
 from ostinato.engine.choice import Choice
+from ostinato.engine.native import run_native
 from ostinato.engine.run import running_on
 from ostinato.engine.saving import readable, require_forms, result_shapes
+from ostinato.engine.segments import needs_segments
 from ostinato.spec.layer import Layer
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Sequences
@@ -55,7 +57,10 @@ def _call(arguments: Sequence[Any], saves: bool) -> tuple[Call, list[Any]]:
     *tensors, seed, text, batch_major, dropout, algorithm, portable = arguments
     network, sequences, state_shape, inputs = checked(tensors, text, batch_major, False)
     x, initial, _ = autograd.split_inputs(network, inputs)
-    schedule = schedule_of(network, sequences, x, initial, saves, Choice(algorithm, portable), OBSTACLE)
+    # No compiler sees PyTorch's operator in here, but it saves nothing for our backward.
+    is_plain = not (saves or network.extension or needs_segments(network, sequences)) and seed is None
+    obstacle = "" if is_plain and x.is_cpu and algorithm == "auto" else OBSTACLE
+    schedule = schedule_of(network, sequences, x, initial, saves, Choice(algorithm, portable), obstacle)
     (seed,) = readable([seed], [((1,), torch.int64, x.device)])
     return Call(schedule, sequences, state_shape, dropout).seeded(seed), inputs
 
@@ -85,6 +90,8 @@ def recurrence(*arguments: Any) -> list[Tensor]:
     if not x.numel():
         return _blank_results(network, x, call.state_shape, arguments[-1])
     with running_on(x):
+        if call.schedule.is_left_to_pytorch and (found := run_native(call, *autograd.split_inputs(network, inputs))):
+            return [result.contiguous() for result in found]
         results, made = autograd.forward(call, inputs)
         for record in made[network.num_layers - 1 :]:
             _clear_unwritten(record, call.schedule.layers[0], call.sequences.active_rows(x.device))

@@ -74,7 +74,7 @@ def eager_schedule(
     choice, obstacle = current_choice(), _beyond_packing(network)
     if transformed:
         choice, obstacle = choice.saving_all, transforms.OBSTACLE
-    elif is_compiled and choice.name != "native":
+    elif is_compiled and choice.name != "native" and not (x.is_cpu and choice.name == "auto"):
         obstacle = operators.OBSTACLE
     elif choice.name != "native" and is_counting_flops():
         obstacle = obstacle or "count of its products in FlopCounterMode"

@@ -82,10 +82,11 @@ def add_shortcut(settings: Hashable, call: Call, x: Tensor, hx: Any, names: Any,
     # The check never passes a tensor that comes twice.
     if not TensorGuards or len(names) < 2 or len({*map(id, given)}) != 1 + len(_states(hx)) + len(names):
         return
-    if call.schedule.route.is_native:
+    if call.schedule.route.is_native and not x.is_cpu:
         return
-    replay: Any = None if call.schedule.trains else phases.forward_replay(call, x, tensors)
-    if not (replay or call.schedule.trains):
+    needs_replay = not (call.schedule.trains or call.schedule.route.is_native)
+    replay: Any = phases.forward_replay(call, x, tensors) if needs_replay else None
+    if needs_replay and not replay:
         return
     # A seed must be drawn only once, also if the replay refuses.
     is_bare = replay and not call.is_random
