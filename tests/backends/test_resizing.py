@@ -142,10 +142,12 @@ def compare_shortcuts():
     """On a pretended H200. A stack that is not bidirectional overlaps its layers at some of these lengths."""
     from facts import pretended
 
-    launches, found = [], []
+    launches, found, names = [], [], {}
 
     def on_load(kernel, arguments):
-        return lambda *given: launches.append([kernel, *(own for own in tree_leaves(given) if not is_address(own))])
+        return lambda *given: launches.append(
+            [kernel, *(names.get(own) if is_address(own) else own for own in tree_leaves(given))]
+        )
 
     def calls(module, trains):
         launches.clear()
@@ -154,8 +156,12 @@ def compare_shortcuts():
         for _ in range(80):
             lengths = [steps := draw.choice([3, 4, *range(130, 257, 18)]), *(draw.randint(1, steps) for _ in range(3))]
             given = pack_padded_sequence(torch.zeros(steps, 4, 5), lengths, enforce_sorted=False)
+            hx = draw.choice([None, torch.zeros(2 + 2 * module.bidirectional, 4, 128)])
+            names.clear()
+            for name, own in (*module.named_parameters(), ("x", given.data)):
+                names[own.data_ptr()] = name
             with torch.set_grad_enabled(trains):
-                y, h = module(given, draw.choice([None, torch.zeros(2 + 2 * module.bidirectional, 4, 128)]))
+                y, h = module(given, hx)
             launches.append([y.data.shape, h.shape, torch.get_rng_state().tolist()[:32]])
         return launches.copy()
 
