@@ -1,6 +1,8 @@
 """The products outside the time loop, with and without the copies that make them faster."""
 
 import ctypes
+from itertools import chain
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -43,9 +45,8 @@ def test_bound_products_read_their_left_factors_afresh(transpose_right, copies, 
     monkeypatch.setattr(blas, "_repays_transposing", lambda *arguments: copies)
     torch.manual_seed(0)
     out, lefts, right = torch.empty(3, 8), torch.empty(2, 3, 8), torch.randn(8, 8)
-    for left, multiply in zip(
-        lefts, blas.bind_matmuls(out, lefts.unbind(), right, "tf32", transpose_right), strict=True
-    ):
+    (bound,) = blas.bind_matmuls([(out, lefts.unbind(), right)], "tf32", transpose_right)
+    for left, multiply in zip(lefts, bound, strict=True):
         left.normal_()
         multiply()
         torch.testing.assert_close(out, left @ (right.T if transpose_right else right))
@@ -99,9 +100,33 @@ def test_pytorchs_handle_is_left_as_it_was():
     assert (out == 64).all()
 
 
+class OnGpu(torch.Tensor):
+    is_cuda = True
+
+
+@pytest.fixture
+def workspaces(monkeypatch):
+    """The address and size that cuBLAS would get in each call whose result is `OnGpu`."""
+    given = []
+    handle = SimpleNamespace(multiply=lambda gemm, stream, address, size, *others: given.append((address, size)))
+    for name, result in {"_has_cublas": True, "_gemm": None, "current_stream": 0, "_handle": handle}.items():
+        monkeypatch.setattr(blas, name, lambda *arguments, result=result: result)
+    return given
+
+
 @pytest.mark.parametrize(
     ("depth", "form", "mebibytes"),
-    [(10**6, WEIGHT_GRADIENT, 32), (2560, INPUT_GRADIENT, 32), (1024, WEIGHT_GRADIENT, 1), (2560, INPUT_PRODUCT, 1)],
+    [(1025, WEIGHT_GRADIENT, 32), (2560, INPUT_GRADIENT, 32), (1024, WEIGHT_GRADIENT, 1), (2560, INPUT_PRODUCT, 1)],
 )
-def test_only_a_long_sum_of_backward_gets_the_full_workspace(depth, form, mebibytes):
-    assert blas.workspace_bytes(depth, form) == mebibytes << 20
+def test_only_a_long_sum_of_backward_gets_the_full_workspace(workspaces, depth, form, mebibytes):
+    left = torch.zeros((depth, 4) if form.transposes_left else (4, depth))
+    right = torch.zeros((8, depth) if form.transposes_right else (depth, 8))
+    blas.matmul(torch.zeros(4, 8).as_subclass(OnGpu), left, right, "tf32", *form)
+    assert [size for _, size in workspaces] == [mebibytes << 20]
+
+
+def test_both_directions_of_a_scan_share_one_workspace(workspaces):
+    directions = [(torch.zeros(4, 8).as_subclass(OnGpu), torch.zeros(2, 4, 2560), torch.zeros(2560, 8)) for _ in "ab"]
+    for multiply in chain(*blas.bind_matmuls(directions, "tf32", False)):
+        multiply()
+    assert workspaces == [(workspaces[0][0], 32 << 20)] * 4

@@ -15,7 +15,6 @@ NAMES = [
     *sorted(set(re.findall(r'"(torch[\w.]*:[\w.]+)"', SOURCE)) - {DISPATCH_MODE}),
     "torch._C:_TorchDispatchModeKey",
     "torch._C:_dynamo.eval_frame._FrameAction",
-    "torch._C:_dynamo.eval_frame.get_eval_frame_callback",
     "torch.autograd.forward_ad:_current_level",
     "torch.compiler:_is_exporting_flag",
     "torch.utils._pytree:tree_leaves",

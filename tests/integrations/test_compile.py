@@ -192,7 +192,7 @@ def test_compiled_inference_on_a_cpu_takes_pytorchs_operator_where_eager_calls_d
 
 
 @pytest.mark.parametrize("trains", [False, True])
-def test_a_graph_break_on_a_cpu_takes_pytorchs_operator_where_eager_calls_do(trains):
+def test_a_graph_break_takes_pytorchs_operator_where_eager_calls_do(trains):
     module, x = ostinato.GRU(5, 3), torch.randn(2, 1024, 5)
     with (
         torch.set_grad_enabled(trains),

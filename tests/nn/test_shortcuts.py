@@ -64,7 +64,7 @@ def test_dropout_draws_the_same_masks_by_a_shortcut_or_when_that_refuses(monkeyp
 
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize(("name", "options"), [("LSTM", {"batch_first": True}), ("GRU", {}), ("LSTMCell", {})])
-def test_a_call_that_is_left_to_pytorch_has_one_too(name, options, trains, monkeypatch):
+def test_a_repeated_call_of_pytorchs_operator_takes_a_shortcut(name, options, trains, monkeypatch):
     module = getattr(ostinato, name)(3, 4, **options)
     x, other = torch.randn(2, *(() if "Cell" in name else (5,)), 2, 3)
 

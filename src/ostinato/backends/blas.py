@@ -6,7 +6,7 @@ call would change other threads' results. So on NVIDIA GPUs this calls the cuBLA
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from math import prod
@@ -31,7 +31,9 @@ ZERO, ONE = ctypes.pointer(ctypes.c_float(0)), ctypes.pointer(ctypes.c_float(1))
 # With anything under 32 MiB cuBLAS picks other kernels, which split a long sum less or not at all. On an H200 most
 # float32 sums then took 1.2 to 3.4 times as long, and an unaligned float16 one 54 times, whatever the smaller size.
 SMALL_WORKSPACE_BYTES, FULL_WORKSPACE_BYTES = 2**20, 2**25
-LONGEST_SHORT_SUM = 1024
+LONGEST_SHORT_SUM = (
+    1024  # terms; there the full workspace saved 1 us of 13, and would have been most of a call's memory
+)
 
 # cuBLAS is three times slower unless every row is a multiple of 16 bytes. Measured on an H200, in microseconds:
 GAIN_PER_MULTIPLY = {"tf32": 1.2e-8, "half": 0.7e-8, "exact": 0.0}
@@ -147,21 +149,27 @@ def matmul(
         factors = zip((left, right), pads[1:], strict=True)
         left, right = (torch.constant_pad_nd(matrix, pad) if pad else matrix for matrix, pad in factors)
     if not (pads and pads[0]):
-        _bind(out, [left], right, precision, transposes, accumulate)[0]()
+        _bind(out, left, right, precision, transposes, accumulate, _new_workspace)()
         return
     rows, width = out.shape
     result = out.new_empty(rows + pads[0][3], width + pads[0][1])
-    _bind(result, [left], right, precision, transposes, False)[0]()
+    _bind(result, left, right, precision, transposes, False, _new_workspace)()
     (out.add_ if accumulate else out.copy_)(result[:rows, :width])
 
 
 def bind_matmuls(
-    out: Tensor, lefts: Sequence[Tensor], right: Tensor, precision: Precision, transpose_right: bool
-) -> list[Callable[[], None]]:
-    """`matmul` of each left factor, to be repeated at the least cost to the host. All must be aligned."""
-    if not transpose_right and _repays_transposing(right, precision, out.numel() * len(right)):
-        right, transpose_right = right.T.contiguous(), True
-    return _bind(out, lefts, right, precision, (False, transpose_right), False)
+    products: Iterable[tuple[Tensor, Sequence[Tensor], Tensor]], precision: Precision, transpose_right: bool
+) -> list[list[Callable[[], None]]]:
+    """For each (out, lefts, right), the `matmul` of each left factor, to be repeated at the least cost to the host.
+
+    All must be aligned. They share a workspace, and so must run on one stream.
+    """
+    bound, workspace = [], cache(_new_workspace)
+    for out, lefts, right in products:
+        copies = not transpose_right and _repays_transposing(right, precision, out.numel() * len(right))
+        factor, transposes = right.T.contiguous() if copies else right, (False, transpose_right or copies)
+        bound.append([_bind(out, left, factor, precision, transposes, False, workspace) for left in lefts])
+    return bound
 
 
 def _repays_transposing(matrix: Tensor, precision: Precision, multiplies: int) -> bool:
@@ -204,37 +212,41 @@ def _multiply_in_pytorch(
         out.baddbmm_(left, right.expand(len(out), -1, -1), beta=int(accumulate))
 
 
-def workspace_bytes(depth: int, transposes: tuple[bool, bool]) -> int:
+def _workspace_bytes(depth: int, transposes: tuple[bool, bool]) -> int:
     """Inference multiplies by a transposed weight, and keeps to the small workspace."""
     is_long = planned_rows(depth) > LONGEST_SHORT_SUM
     return FULL_WORKSPACE_BYTES if is_long and transposes != (False, True) else SMALL_WORKSPACE_BYTES
 
 
+def _new_workspace(size: int, where: torch.device) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=where)
+
+
 def _bind(
     out: Tensor,
-    lefts: Sequence[Tensor],
+    left: Tensor,
     right: Tensor,
     precision: Precision,
     transposes: tuple[bool, bool],
     accumulate: bool,
-) -> list[Callable[[], None]]:
-    """A call for each of some like left factors. They share a workspace."""
+    workspace: Callable[[int, torch.device], Tensor],
+) -> Callable[[], None]:
     if out.is_meta:  # a rehearsal
-        return [lambda: None] * len(lefts)
+        return lambda: None
     if not (out.is_cuda and out.dtype in DATA_TYPES and _has_cublas()):
-        return [partial(_multiply_in_pytorch, out, left, right, transposes, accumulate) for left in lefts]
+        return partial(_multiply_in_pytorch, out, left, right, transposes, accumulate)
     transpose_left, transpose_right = transposes
-    (*batch, rows, width), depth = out.shape, right.shape[-1 if transpose_right else -2]
-    gpu, size = out.get_device(), workspace_bytes(depth, transposes)
+    (*batch, rows, width), depth = out.shape, left.shape[-2 if transpose_left else -1]
+    gpu, size = out.get_device(), _workspace_bytes(depth, transposes)
 
     def layout(matrix: Tensor) -> tuple[int, ...]:
         spacing = [matrix.stride(0) if matrix.dim() == 3 else 0 for _ in batch]
         return DATA_TYPES[matrix.dtype], max(matrix.stride(-2), matrix.shape[-1]), *spacing
 
     # cuBLAS is column-major: it computes the transpose of the result from the operands in the other order.
-    before = (
-        *(_gemm(bool(batch)), Fresh(current_stream, gpu), out.new_empty(size, dtype=torch.uint8), size),
-        *(transpose_right, transpose_left, width, rows, depth, ONE, right, *layout(right)),
+    arguments = (
+        *(_gemm(bool(batch)), Fresh(current_stream, gpu), workspace(size, out.device), size),
+        *(transpose_right, transpose_left, width, rows, depth, ONE, right, *layout(right), left, *layout(left)),
+        *(ONE if accumulate else ZERO, out, *layout(out), *batch, COMPUTE_TYPES[precision], DEFAULT_ALGORITHM),
     )
-    after = ONE if accumulate else ZERO, out, *layout(out), *batch, COMPUTE_TYPES[precision], DEFAULT_ALGORITHM
-    return [bind_addresses(_handle(gpu).multiply, (*before, left, *layout(left), *after)) for left in lefts]
+    return bind_addresses(_handle(gpu).multiply, arguments)

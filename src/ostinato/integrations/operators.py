@@ -19,7 +19,6 @@ from ostinato.engine.choice import Choice
 from ostinato.engine.native import run_native
 from ostinato.engine.run import running_on
 from ostinato.engine.saving import readable, require_forms, result_shapes
-from ostinato.engine.segments import needs_segments
 from ostinato.spec.layer import Layer
 from ostinato.spec.network import Network
 from ostinato.spec.sequences import Sequences
@@ -57,9 +56,9 @@ def _call(arguments: Sequence[Any], saves: bool) -> tuple[Call, list[Any]]:
     *tensors, seed, text, batch_major, dropout, algorithm, portable = arguments
     network, sequences, state_shape, inputs = checked(tensors, text, batch_major, False)
     x, initial, _ = autograd.split_inputs(network, inputs)
-    # No compiler sees PyTorch's operator in here, but it saves nothing for our backward.
-    is_plain = not (saves or network.extension or needs_segments(network, sequences)) and seed is None
-    obstacle = "" if is_plain and x.is_cpu and algorithm == "auto" else OBSTACLE
+    # PyTorch's operator saves nothing for our backward, and on a GPU may wait for masks, which a CUDA graph forbids.
+    may_be_native = x.is_cpu and algorithm == "auto" and not (saves or network.extension) and seed is None
+    obstacle = "" if may_be_native else OBSTACLE
     schedule = schedule_of(network, sequences, x, initial, saves, Choice(algorithm, portable), obstacle)
     (seed,) = readable([seed], [((1,), torch.int64, x.device)])
     return Call(schedule, sequences, state_shape, dropout).seeded(seed), inputs

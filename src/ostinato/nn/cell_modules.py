@@ -6,7 +6,7 @@ from torch import Tensor, gru_cell, is_autocast_enabled, lstm_cell, nn, rnn_relu
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
-from ostinato.compat.dynamo import is_between_graphs, runs_eagerly, untraced
+from ostinato.compat.dynamo import untraced
 from ostinato.compat.internals import is_exporting, is_jit_tracing, is_symbolic
 from ostinato.engine import checks
 from ostinato.engine.choice import current_choice
@@ -63,7 +63,7 @@ class CellModule(nn.RNNCellBase):
             text, sizes = traced_form(*self._network_arguments())[:2]
             states = run_traced_step(text, sizes, input, self._unpack_states(hx), [w for w in weights if w is not None])
         else:
-            states = self._run_eagerly(input, hx)
+            states = self._serve(input, hx)
         return tuple(states) if len(states) > 1 else states[0]
 
     def _is_torchs_call(self, hx: Any) -> bool:
@@ -101,13 +101,9 @@ class CellModule(nn.RNNCellBase):
     def __prepare_scriptable__(self) -> NoReturn:
         raise torchscript.script_refusal(network_with(*self._network_arguments()).extension)
 
-    @runs_eagerly
-    def _run_eagerly(self, x: Any, hx: Any) -> Any:
-        return self._serve(is_between_graphs(), x, hx)
-
     @untraced
-    def _serve(self, is_compiled: bool, x: Any, hx: Any) -> Any:
-        settings, initial = self._call_settings(is_compiled), self._unpack_states(hx)
+    def _serve(self, x: Any, hx: Any) -> Any:
+        settings, initial = self._call_settings(), self._unpack_states(hx)
         if is_jit_tracing():
             torchscript.require_traceable(settings.network.extension)
             states = super().forward(x, hx)
@@ -118,8 +114,8 @@ class CellModule(nn.RNNCellBase):
             add_shortcut(self._network_arguments(), found.call, x, hx, names, initial + weights)
         return eager.finish(settings, x, runner, found)[1]
 
-    def _call_settings(self, is_compiled: bool, all_states: bool = False) -> Settings:
-        return Settings(network_with(*self._network_arguments()), is_compiled, is_cell=True)
+    def _call_settings(self, all_states: bool = False) -> Settings:
+        return Settings(network_with(*self._network_arguments()), is_cell=True)
 
 
 class LSTMCell(CellModule, nn.LSTMCell, _SingleBias):

@@ -30,7 +30,6 @@ class Settings(NamedTuple):
     """What decides a call, beside its tensors."""
 
     network: Network
-    is_compiled: bool
     is_cell: bool = False
     batch_first: bool = False
     dropout: float = 0.0
@@ -125,7 +124,7 @@ def checked(
     if masked := network.step.mask_probability("call"):
         initial = with_mask_states(initial, (*state_shape, network.hidden_size), x, masked)
     initial = packed.in_sorted_order(initial, sequences)
-    facts = transformed, settings.is_compiled, settings.is_cell
+    facts = transformed, settings.is_cell
     schedule = eager_schedule(network.dense, sequences, x, initial, weights, *facts)
     if schedule.recomputes and settings.dropout:
         with chosen(schedule.choice.saving_all):

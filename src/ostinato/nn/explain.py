@@ -23,6 +23,6 @@ def explain(module: nn.Module, input: Any, hx: Any = None, **options: Any) -> Ex
     known = ("lengths", "resets", "return_all_states") if isinstance(module, SequenceModule) else ()
     if unknown := options.keys() - known:
         raise TypeError(f"{type(module).__name__}.forward() got an unexpected keyword argument {min(unknown)!r}")
-    settings = module._call_settings(False, bool(options.pop("return_all_states", False)))
+    settings = module._call_settings(bool(options.pop("return_all_states", False)))
     weights = current_weights(module, settings.network.weight_shapes if known else settings.network.weight_kinds[0])
     return explain_call(*eager.checked(settings, input, module._unpack_states(hx), weights, **options))

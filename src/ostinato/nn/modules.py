@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
-from ostinato.compat.dynamo import is_between_graphs, runs_eagerly, untraced
+from ostinato.compat.dynamo import untraced
 from ostinato.compat.internals import is_jit_tracing, is_symbolic
 from ostinato.engine import checks
 from ostinato.engine.checks import ArgumentError, Lengths
@@ -53,7 +53,7 @@ class SequenceModule(StackModule):
             return as_fx_leaf(self, SequenceModule.forward, input, hx, **options)
         if (is_compiling() or is_symbolic(input)) and can_trace(input):
             return self._run_traced(input, hx, lengths, resets, bool(return_all_states))
-        return self._run_eagerly(input, hx, lengths, resets, bool(return_all_states))
+        return self._serve(input, hx, lengths, resets, bool(return_all_states))
 
     @untraced
     def _settings(self) -> tuple[Any, ...]:
@@ -101,15 +101,11 @@ class SequenceModule(StackModule):
     def __prepare_scriptable__(self) -> NoReturn:
         raise torchscript.script_refusal(self._extension())
 
-    @runs_eagerly
-    def _run_eagerly(self, *arguments: Any) -> Any:
-        return self._serve(is_between_graphs(), *arguments)
-
     @untraced
-    def _serve(self, is_compiled: bool, input: Any, hx: Any, lengths: Lengths, resets: Any, all_states: bool) -> Any:
+    def _serve(self, input: Any, hx: Any, lengths: Lengths, resets: Any, all_states: bool) -> Any:
         if is_jit_tracing():
             return self._record(input, hx, lengths, resets, all_states)
-        settings, initial = self._call_settings(is_compiled, all_states), self._unpack_states(hx)
+        settings, initial = self._call_settings(all_states), self._unpack_states(hx)
         weights = current_weights(self, names := settings.network.weight_shapes)
         runner, found = eager.prepare(settings, input, initial, weights, lengths, resets)
         if runner is run_addressable and lengths is None and resets is None and not all_states:
@@ -117,8 +113,8 @@ class SequenceModule(StackModule):
         output, states = eager.finish(settings, input, runner, found)
         return output, self._pack_states(states)
 
-    def _call_settings(self, is_compiled: bool, all_states: bool) -> Settings:
-        return Settings(self._network(all_states), is_compiled, False, bool(self.batch_first), self._dropout_now())
+    def _call_settings(self, all_states: bool) -> Settings:
+        return Settings(self._network(all_states), False, bool(self.batch_first), self._dropout_now())
 
 
 class LSTM(SequenceModule, nn.LSTM):  # type: ignore[misc]

@@ -23,7 +23,7 @@ from ostinato.engine.call import OptionalStates, needs_gradients, schedule_of
 from ostinato.engine.choice import AUTOMATIC, current_choice
 from ostinato.engine.schedule import Schedule
 from ostinato.engine.segments import needs_segments
-from ostinato.integrations import operators, transforms
+from ostinato.integrations import transforms
 from ostinato.nn.lowering import sources_of
 from ostinato.nn.watching import WATCHERS
 from ostinato.spec.network import Network
@@ -68,14 +68,11 @@ def eager_schedule(
     initial: OptionalStates,
     weights: Sequence[Tensor],
     transformed: bool,
-    is_compiled: bool,
     is_cell: bool,
 ) -> Schedule:
     choice, obstacle = current_choice(), _beyond_packing(network)
     if transformed:
         choice, obstacle = choice.saving_all, transforms.OBSTACLE
-    elif is_compiled and choice.name != "native" and not (x.is_cpu and choice.name == "auto"):
-        obstacle = operators.OBSTACLE
     elif choice.name != "native" and is_counting_flops():
         obstacle = obstacle or "count of its products in FlopCounterMode"
     tensors = *weights, x, *initial

@@ -82,8 +82,6 @@ def add_shortcut(settings: Hashable, call: Call, x: Tensor, hx: Any, names: Any,
     # The check never passes a tensor that comes twice.
     if not TensorGuards or len(names) < 2 or len({*map(id, given)}) != 1 + len(_states(hx)) + len(names):
         return
-    if call.schedule.route.is_native and not x.is_cpu:
-        return
     needs_replay = not (call.schedule.trains or call.schedule.route.is_native)
     replay: Any = phases.forward_replay(call, x, tensors) if needs_replay else None
     if needs_replay and not replay:

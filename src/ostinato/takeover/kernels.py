@@ -138,7 +138,7 @@ def _settings(
     network = network_for(mode, inputs, hidden, layers, has_biases, bidirectional, projection)
     if (weights, states) != (len(network.weight_keys), network.cell.states):
         return None
-    return Settings(network, False, not options, batch_first, dropout if trains and layers > 1 else 0.0)
+    return Settings(network, not options, batch_first, dropout if trains and layers > 1 else 0.0)
 
 
 def _declined(settings: Settings, input: Any, reason: str) -> None:

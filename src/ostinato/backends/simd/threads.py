@@ -34,9 +34,10 @@ from ostinato.compat.forking import RELEASES_THREADS, TORCH_LIBRARY
 RUNTIME = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "sched_yield", "usleep", "clock_gettime")
 FLAG_BYTES = 128  # neighbouring lines are fetched together
 SPINS = 200  # some microseconds; after them a waiting thread offers its core to the one that it waits for
-# Another program keeps an offered core for its whole time slice, but gives way to a thread that wakes up. So after an
-# offer that took this long, a thread sleeps instead, for some multiple of the time that it lost.
-LONG_YIELD_NANOSECONDS, SLEEPING_FACTOR = 500_000, 30
+# After `sched_yield` a busy program keeps the core for a whole time slice, but the scheduler favours a thread that
+# wakes up. So a thread whose yield was long sleeps instead for a while.
+LONG_YIELD_NANOSECONDS = 500_000  # under Linux's time slice, and far over a yield on an idle core
+SLEEPING_FACTOR = 30  # times the long yield, so that trying one again costs about 3%
 FLUSH_DENORMALS = 0x8040  # in MXCSR: as operands and as results, which take some x86 cores a hundred cycles each
 STACK_BYTES = 2**15  # a workspace up to this size is not allocated
 

@@ -67,10 +67,8 @@ def library_multiplier(
 ) -> Callable[[int], None]:
     """A function that makes a step's products."""
     stage = config.stage
-    by_direction = [
-        bind_matmuls(products[direction], operands[:, direction].unbind(), matrix, config.precision, not stage.backward)
-        for direction, matrix in enumerate(matrices)
-    ]
+    factors = [(products[index], operands[:, index].unbind(), matrix) for index, matrix in enumerate(matrices)]
+    by_direction = bind_matmuls(factors, config.precision, not stage.backward)
 
     def multiply(step: int) -> None:
         if step == 0 and stage.backward and stage.opens:
